@@ -1,0 +1,73 @@
+"""Which instances and configs a device has for a problem."""
+
+import functools
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from gemmtune.kernels import registry
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.family import Family, Footprint, Instance
+from gemmtune.kernels.problem import Config, Device, Key, Problem, ceil_div
+
+SMALL_BLOCK_M, MOST_SMALL_BLOCKS = 64, 8
+
+
+@functools.cache
+def instances(op: str) -> Mapping[str, Instance[Any]]:
+    """Every instance of an operation by name, whatever it runs on."""
+    return {instance.name: instance for family in registry.operation(op).families for instance in family.instances()}
+
+
+@functools.cache
+def families(op: str, device: Device) -> Mapping[str, Family[Any]]:
+    return {family.name: family for family in registry.operation(op).families if family.runs_on(device)}
+
+
+def why_not(config: Config, key: Key, device: Device) -> str | None:
+    """Why `config` cannot run `key` on `device`, if so."""
+    instance = instances(key.op).get(config.instance)
+    if instance is None:
+        return f"there is no {key.op} instance of that name"
+    if instance.family not in families(key.op, device):
+        return f"the {instance.family} family does not run on {device.name}"
+    if not 1 <= config.kbatch <= instance.kbatches[-1]:
+        return f"its KBatch must be from 1 to {instance.kbatches[-1]}"
+    return instance.why_not(key, device)
+
+
+@functools.lru_cache(maxsize=256)
+def competitors(key: Key, device: Device, family: str | None = None) -> list[Instance[Any]]:
+    """The instances that can run `key`: those of `family`, or else of the best tier that the device has."""
+    present = families(key.op, device)
+    if family is not None and family not in present:
+        raise InputError(f"{device.name} has no family {family!r}; choose from {', '.join(present)}")
+    tier = min(each.tier for each in present.values())
+    names = {family} if family else {each.name for each in present.values() if each.tier == tier}
+    return [each for each in instances(key.op).values() if each.family in names and not each.why_not(key, device)]
+
+
+def candidates(problem: Problem[Key], device: Device, family: str | None = None) -> dict[Config, Footprint]:
+    """Every distinct valid config, less the M tiles that plainly cannot win."""
+    available = competitors(problem.key, device, family)
+    block_ms = {(each.family, each.block_m) for each in available}
+    wanted = {(name, block_m) for name, block_m in block_ms if _may_win(problem.m, name, block_m, block_ms)}
+    found: dict[Config, Footprint] = {}
+    for instance in available:
+        if (instance.family, instance.block_m) in wanted:
+            # KBatch is an upper limit, so several values may give the same launch. Keep the smallest.
+            distinct = {instance.footprint(problem, kbatch, device): kbatch for kbatch in reversed(instance.kbatches)}
+            found |= {Config(instance.name, kbatch): footprint for footprint, kbatch in distinct.items()}
+    return found
+
+
+def _may_win(m: int, family: str, block_m: int, block_ms: set[tuple[str, int]]) -> bool:
+    blocks = ceil_div(m, block_m)
+    only_pads = any(name == family and other < block_m and ceil_div(m, other) == blocks for name, other in block_ms)
+    return not only_pads and (block_m >= SMALL_BLOCK_M or blocks <= MOST_SMALL_BLOCKS)
+
+
+def compile_pool() -> ThreadPoolExecutor:
+    """Threads suffice, since NVRTC runs without the interpreter lock."""
+    return ThreadPoolExecutor(os.cpu_count(), "gemmtune-compile")

@@ -1,0 +1,1 @@
+"""Compiles and launches CUDA C++, and schedules its blocks."""

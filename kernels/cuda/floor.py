@@ -1,0 +1,29 @@
+"""Reads a tensor's bytes as fast as the device can."""
+
+import functools
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from gemmtune.kernels.cuda import compiler
+from gemmtune.kernels.devices import describe
+
+_THREADS, _BLOCKS_AN_SM = 512, 4
+
+
+def read_only(data: torch.Tensor) -> None:
+    if describe(data.device).capability and compiler.version():
+        _launcher(data.device)(struct.pack("QQQ", data.data_ptr(), data.nbytes // 16, 0))
+    else:
+        data.view(torch.int32).max()
+
+
+@functools.cache
+def _launcher(where: torch.device) -> Callable[[bytes], None]:
+    from gemmtune.kernels.cuda.driver import Launcher
+
+    device = describe(where)
+    cubin = compiler.build(Path(__file__).with_suffix(".cu"), "", device.arch)
+    return Launcher(cubin, where.index, (device.sm_count * _BLOCKS_AN_SM, 1), _THREADS, 0)

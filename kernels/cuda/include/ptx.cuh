@@ -1,0 +1,106 @@
+// Instructions of sm_80 and later, each behind a name. No CUDA header is included, which keeps NVRTC quick.
+#pragma once
+#include "instance.cuh"  // generated: the constants of the instance being compiled
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that the value is the same in every lane.
+DEVICE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+DEVICE u32 load_shared_u16(u32 address) {
+  u32 v;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(address));
+  return v;
+}
+DEVICE u32 load_shared_u32(u32 address) {
+  u32 v;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(v) : "r"(address));
+  return v;
+}
+DEVICE void load_shared_words(u32 address, u32* v) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+               : "r"(address));
+}
+DEVICE float4 load_shared_float4(u32 address) {
+  float4 v;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+DEVICE void store_shared(u32 address, float4 v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v.x), "f"(v.y), "f"(v.z),
+               "f"(v.w)
+               : "memory");
+}
+
+// (bits & mask) | fill in one instruction.
+DEVICE u32 mask_and_fill(u32 bits, u32 mask, u32 fill) {
+  u32 v;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(v) : "r"(bits), "r"(mask), "r"(fill));
+  return v;
+}
+
+// A pair is two 16-bit floats of the activations' type in one register, the first in the low half.
+#if BF16
+#define PTX_HALF "bf16"
+constexpr u32 PAIR_ONE = 0x3f803f80;
+#else
+#define PTX_HALF "f16"
+constexpr u32 PAIR_ONE = 0x3c003c00;
+#endif
+constexpr u32 PAIR_SIGNS = 0x80008000;  // also the pair (-0, -0)
+
+DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {
+  u32 v;
+  asm("fma.rn." PTX_HALF "x2 %0, %1, %2, %3;" : "=r"(v) : "r"(a), "r"(b), "r"(c));
+  return v;
+}
+// Both go through fma, the only bf16 arithmetic that sm_80 has.
+DEVICE u32 pair_add(u32 a, u32 b) { return pair_fma(a, PAIR_ONE, b); }
+DEVICE u32 pair_multiply(u32 a, u32 b) { return pair_fma(a, b, PAIR_SIGNS); }
+DEVICE u32 repeat_first(u32 pair) { return __byte_perm(pair, 0, 0x1010); }
+DEVICE u32 repeat_second(u32 pair) { return __byte_perm(pair, 0, 0x3232); }
+DEVICE u32 round_to_pair(float first, float second) {
+  u32 v;
+  asm("cvt.rn." PTX_HALF "x2.f32 %0, %1, %2;" : "=r"(v) : "f"(second), "f"(first));
+  return v;
+}
+DEVICE float widen(u16 half) {
+  if (BF16) return __uint_as_float((u32)half << 16);
+  float v;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"(half));
+  return v;
+}
+
+DEVICE void fence_sequential() { asm volatile("fence.sc.gpu;" ::: "memory"); }
+DEVICE u64 load_acquire(const u64* pointer) {
+  u64 v;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(v) : "l"(pointer) : "memory");
+  return v;
+}
+DEVICE void store_release(u64* pointer, u64 v) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(pointer), "l"(v) : "memory");
+}
+DEVICE void store_relaxed(u64* pointer, u64 v) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(pointer), "l"(v) : "memory");
+}
+
+// Weights that one block alone reads should not push the activations and the code out of L2.
+DEVICE u64 cache_policy(bool read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}

@@ -1,0 +1,50 @@
+"""Describes the device behind a torch device."""
+
+import functools
+import platform
+import re
+
+import torch
+
+from gemmtune.kernels.cuda import compiler
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.problem import Device, Environment
+
+
+def find_device(name: str | torch.device | None) -> torch.device:
+    """The device that a user named, with its index; by default the current GPU, or else the CPU."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not (parts := re.fullmatch(r"cpu|cuda(?::(\d{1,3}))?", str(name))):
+        raise InputError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
+    if parts[0] == "cpu":
+        return torch.device("cpu")
+    if int(parts[1] or 0) >= torch.cuda.device_count():
+        raise InputError(f"there is no device {name}: torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(parts[1] or torch.cuda.current_device()))
+
+
+@functools.cache
+def describe(where: torch.device) -> Device:
+    if where.type != "cuda":
+        return Device(f"{where.type} {platform.machine()}", where.type, 1)
+    gpu = torch.cuda.get_device_properties(where)
+    arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return Device(gpu.name, arch, gpu.multi_processor_count)
+
+
+def environment(where: torch.device) -> Environment:
+    device = describe(where)
+    if device.capability:
+        from gemmtune.kernels.cuda import driver
+
+        return Environment(device, driver.version(), compiler.version() or "none", str(torch.__version__))
+    if torch.version.hip and where.type == "cuda":
+        return Environment(device, f"HIP {torch.version.hip}", f"Triton {_triton_version()}", str(torch.__version__))
+    return Environment(device, "none", "none", str(torch.__version__))
+
+
+def _triton_version() -> str:
+    import triton  # Its distribution's name differs between ROCm builds.
+
+    return str(triton.__version__)

@@ -1,0 +1,86 @@
+"""The values that every layer shares."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+FieldValue = int | str | bool
+
+
+@dataclass(frozen=True)
+class Key(ABC):
+    """Everything about a problem but M. Each operation's subclass declares its further fields."""
+
+    op: ClassVar[str]
+    n: int
+    k: int
+
+    @property
+    def fields(self) -> dict[str, FieldValue]:
+        return {name: getattr(self, name) for name in self.__match_args__}
+
+    @abstractmethod
+    def flops(self, m: int) -> int: ...
+
+    @abstractmethod
+    def weight_bytes(self) -> int: ...
+
+    @abstractmethod
+    def traffic_bytes(self, m: int) -> int:
+        """The bytes moved if each operand is read once and the output written once."""
+
+    def __str__(self) -> str:
+        rest = (f"{name}={value}" for name, value in self.fields.items() if name not in ("n", "k"))
+        return " ".join([self.op, f"{self.n}x{self.k}", *rest])
+
+
+KeyT = TypeVar("KeyT", bound=Key, covariant=True)
+
+
+@dataclass(frozen=True)
+class Problem(Generic[KeyT]):
+    key: KeyT
+    m: int
+
+    def __str__(self) -> str:
+        return f"{self.key} M={self.m}"
+
+
+@dataclass(frozen=True, order=True)
+class Config:
+    """A kernel instance, by name, and the number of parts that it splits K into."""
+
+    instance: str
+    kbatch: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.instance} with KBatch {self.kbatch}"
+
+
+@dataclass(frozen=True, order=True)
+class Device:
+    name: str
+    arch: str  # sm_90, gfx942 or cpu
+    sm_count: int
+
+    @property
+    def capability(self) -> int:
+        """90 for sm_90, and 0 for anything but an NVIDIA GPU."""
+        return int(self.arch.removeprefix("sm_")) if self.arch.startswith("sm_") else 0
+
+    def resembles(self, other: "Device") -> bool:
+        return (self.arch, self.sm_count) == (other.arch, other.sm_count)
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Winners are chosen within one environment."""
+
+    device: Device
+    driver: str
+    compiler: str
+    torch: str
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

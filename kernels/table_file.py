@@ -1,0 +1,96 @@
+"""The JSON form of a table. docs/formats.md describes it."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.problem import Config, Device, Environment
+from gemmtune.kernels.registry import KEY_TYPES, make_key
+from gemmtune.kernels.table import Entry, Row, Table, Timing
+
+FORMAT, VERSION = "gemmtune-table", 1
+LARGEST_FILE_MB = 64
+
+T = TypeVar("T")
+
+
+def dumps(table: Table) -> str:
+    """One row to a line, so that a diff shows which rows changed."""
+    entries = ",\n".join(map(_dump_entry, table))
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{entries}\n]}}\n'
+
+
+def read(path: Path) -> Table:
+    with path.open("rb") as file:
+        content = file.read((LARGEST_FILE_MB << 20) + 1)
+    try:
+        if len(content) > LARGEST_FILE_MB << 20:
+            raise InputError(f"a table may have at most {LARGEST_FILE_MB} MB")
+        return _parse(json.loads(content))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}") from None
+
+
+def row_fields(row: Row) -> dict[str, Any]:
+    timing = dataclasses.asdict(row.timing) if row.timing else {}
+    return {"m_min": row.m_min, "m_max": row.m_max, **dataclasses.asdict(row.config), "source": row.source, **timing}
+
+
+def row_from_fields(fields: Mapping[str, Any]) -> Row:
+    m_max = None if fields.get("m_max") is None else _get(fields, "m_max", int)
+    timing = None if fields.get("time_us") is None else _build(Timing, fields)
+    source = _get(fields, "source", str) if "source" in fields else ""
+    return Row(_get(fields, "m_min", int), m_max, _build(Config, fields), source, timing)
+
+
+def _dump_entry(entry: Entry) -> str:
+    head = json.dumps({"op": entry.key.op, "key": entry.key.fields, **dataclasses.asdict(entry.environment)})
+    rows = ",\n".join(f"  {json.dumps(row_fields(row))}" for row in entry.rows)
+    return f' {head[:-1]}, "rows": [\n{rows}\n ]}}'
+
+
+def _parse(document: object) -> Table:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError("this is not a gemmtune table")
+    if _get(document, "version", int) > VERSION:
+        raise InputError(f"the table has version {document['version']}, newer than this gemmtune reads; upgrade it")
+    entries = []
+    for number, fields in enumerate(_objects(document, "entries"), 1):
+        try:
+            if _get(fields, "op", str) in KEY_TYPES:  # A later release may have written operations that we lack.
+                entries.append(_parse_entry(fields))
+        except InputError as error:
+            raise InputError(f"entry {number}: {error}") from None
+    return Table(entries)
+
+
+def _parse_entry(fields: Mapping[str, Any]) -> Entry:
+    device = _build(Device, _get(fields, "device", dict))
+    environment = _build(Environment, {**fields, "device": device})
+    rows = tuple(map(row_from_fields, _objects(fields, "rows")))
+    return Entry(environment, make_key(fields["op"], _get(fields, "key", dict)), rows)
+
+
+def _build(kind: type[T], fields: Mapping[str, Any]) -> T:
+    return kind(**{name: _get(fields, name, wanted) for name, wanted in kind.__annotations__.items()})
+
+
+def _objects(fields: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
+    items = _get(fields, name, list)
+    if not all(isinstance(item, dict) for item in items):
+        raise InputError(f'"{name}" must be a list of objects')
+    return items
+
+
+def _get(fields: Mapping[str, Any], name: str, kind: type[T]) -> T:
+    if name not in fields:
+        raise InputError(f'"{name}" is missing')
+    value: T = fields[name]
+    if type(value) is not kind and (type(value), kind) != (int, float):
+        raise InputError(f'"{name}" must be of type {kind.__name__}, not {json.dumps(value)[:40]}')
+    return value

@@ -1,0 +1,49 @@
+"""Writes a table in each format. Equal data gives equal bytes."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from gemmtune.db import query
+from gemmtune.db.connection import DEFAULT_LOCATION, Location
+from gemmtune.kernels import table_file
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.files import write_atomically
+from gemmtune.kernels.problem import FieldValue
+from gemmtune.kernels.table import Table
+from gemmtune.reports.csv_table import to_csv
+
+FORMATS: Mapping[str, Callable[[Table], str]] = {"json": table_file.dumps, "csv": to_csv}
+
+
+def export(
+    output: str | os.PathLike[str] | None = None,
+    db: Location = DEFAULT_LOCATION,
+    format: str | None = None,
+    **selectors: FieldValue | None,
+) -> str:
+    """The accepted rows as text, which also replaces `output`, if given, atomically.
+
+    The format is `format`, else the one that `output`'s suffix names, else JSON. The selectors are `best_config`'s.
+    """
+    path = None if output is None else checked_output(output, db)
+    suffix = path.suffix[1:].lower() if path else ""
+    name = format or (suffix if suffix in FORMATS else "json")
+    if name not in FORMATS:
+        raise InputError(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
+    text = FORMATS[name](query.select(db, selectors))
+    if path:
+        write_atomically(path, text.encode())
+    return text
+
+
+def checked_output(output: str | os.PathLike[str], db: Location) -> Path:
+    """Refuses a path that cannot or must not be replaced, before any work is spent on it."""
+    path = Path(output).expanduser()
+    if path.resolve() == Path(db).expanduser().resolve():
+        raise InputError(f"the output {path} would overwrite the database")
+    if path.exists() and not path.is_file():
+        raise InputError(f"the output {path} is not a regular file")
+    if not os.access(path.resolve().parent, os.W_OK | os.X_OK):
+        raise InputError(f"the folder of the output {path} does not exist or cannot be written")
+    return path

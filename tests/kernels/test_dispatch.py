@@ -1,0 +1,124 @@
+import warnings
+
+import pytest
+import torch
+
+from gemmtune.kernels import Config, catalog, dispatch, int4_gemm, load_table, table_file
+from gemmtune.kernels.devices import describe
+from gemmtune.kernels.dispatch import Dispatcher
+from gemmtune.kernels.errors import CompileError
+from gemmtune.kernels.fallback import fallbacks
+from gemmtune.kernels.int4.families.cpu import CpuInstance
+from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.int4.workload import random_weights
+from gemmtune.kernels.problem import Device, Problem
+from gemmtune.kernels.table import Table
+from tests.samples import A100, H100, H200, KEY, L4, LARGE, MI300, SMALL, assert_product, entry
+
+CPU = torch.device("cpu")
+TINY = Int4Key(64, 512)
+FIRST, SECOND = Config("cpu-64x128x256", 2), Config("cpu-512x256x512", 1)
+
+
+def test_tables_are_consulted_in_order():
+    own, alike, shipped = (
+        entry(device=d, small=Config(SMALL.instance, kb)) for d, kb in ((H200, 3), (H100, 4), (H200, 5))
+    )
+    problem = Problem(KEY, 16)
+    assert Dispatcher(Table([alike, own]), Table([shipped])).resolve(problem, H200).kbatch == 3
+    assert Dispatcher(Table([alike]), Table([shipped])).resolve(problem, H200).kbatch == 4
+    assert Dispatcher(Table([entry(device=A100)]), Table([shipped])).resolve(problem, H200).kbatch == 5
+    assert Dispatcher(Table(), Table()).resolve(problem, H200) == fallbacks(problem, H200)[0]
+
+
+def test_instance_and_kbatch_come_from_one_row():
+    dispatcher = Dispatcher(Table([entry()]))
+    assert [dispatcher.resolve(Problem(KEY, m), H100) for m in (15, 16, 17)] == [SMALL, SMALL, LARGE]
+
+
+@pytest.mark.parametrize(
+    ("device", "families"),
+    [
+        (H100, {"hopper", "ampere"}),
+        (A100, {"ampere"}),
+        (L4, {"ampere"}),
+        (MI300, {"triton"}),
+        (Device("Tesla T4", "sm_75", 40), {"cpu"}),
+    ],
+)
+def test_any_problem_on_any_device_gets_a_config_that_runs(device, families):
+    dispatcher = Dispatcher(Table([entry()]))
+    for key in (KEY, Int4Key(1, 1, group_size=-1), Int4Key(100000, 7392, "bf16", 32, True)):
+        for m in (1, 17, 1000, 10**7):
+            config = dispatcher.resolve(Problem(key, m), device)
+            assert catalog.why_not(config, key, device) is None
+            assert config.instance.split("-")[0] in families
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The instances that have been launched."""
+    names, run = [], CpuInstance._run
+    monkeypatch.setattr(CpuInstance, "_run", lambda self, *rest: (names.append(self.name), run(self, *rest)))
+    return names
+
+
+def table_at(path, small):
+    path.write_text(table_file.dumps(Table([entry(TINY, describe(CPU), small, SECOND)])))
+    return path
+
+
+def call(m):
+    w, values = random_weights(TINY, CPU)
+    x = torch.randn(m, TINY.k).half()
+    assert_product(int4_gemm(x, w), x, values)
+
+
+def test_load_table_replaces_the_table_that_the_variable_names(tmp_path, monkeypatch, ran):
+    monkeypatch.setenv("GEMMTUNE_TABLE", str(table_at(tmp_path / "a.json", FIRST)))
+    call(4)
+    load_table(table_at(tmp_path / "b.json", SECOND))
+    call(4)
+    load_table(None)
+    call(4)
+    assert ran == [FIRST.instance, SECOND.instance, FIRST.instance]
+
+
+def test_a_table_that_fails_to_load_leaves_the_last_one_in_force(tmp_path, ran):
+    load_table(table_at(tmp_path / "a.json", FIRST))
+    with pytest.raises(FileNotFoundError):
+        load_table(tmp_path / "missing.json")
+    call(4)
+    assert ran == [FIRST.instance]
+
+
+@pytest.mark.parametrize("config", [Config("cpu-1x2x3"), Config(FIRST.instance, 99), SMALL])
+def test_a_config_that_cannot_run_warns_once_and_falls_back(tmp_path, config):
+    load_table(table_at(tmp_path / "a.json", config))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call(4)
+        call(5)
+    assert [config.instance in str(each.message) for each in caught] == [True]
+
+
+def test_an_instance_that_does_not_compile_falls_back(tmp_path, monkeypatch, ran):
+    bind = CpuInstance.bind
+
+    def bind_others(self, *rest):
+        if self.name == FIRST.instance:
+            raise CompileError("it spills")
+        return bind(self, *rest)
+
+    monkeypatch.setattr(CpuInstance, "bind", bind_others)
+    load_table(table_at(tmp_path / "a.json", FIRST))
+    with pytest.warns(UserWarning, match="it spills"):
+        call(4)
+    assert ran == [fallbacks(Problem(TINY, 4), describe(CPU))[0].instance]
+
+
+def test_the_plans_that_are_kept_are_bounded(monkeypatch):
+    monkeypatch.setattr(dispatch, "MOST_PLANS", 3)
+    for m in range(1, 9):
+        call(m)
+    assert len(dispatch.current.plans) <= 3

@@ -1,0 +1,48 @@
+"""Values and checks that many tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.problem import Config, Device, Environment
+from gemmtune.kernels.table import Entry, Row, Timing
+
+ROOT = Path(__file__).parent.parent
+H100 = Device("NVIDIA H100 80GB HBM3", "sm_90", 132)
+H200 = Device("NVIDIA H200", "sm_90", 132)
+A100 = Device("NVIDIA A100-SXM4-80GB", "sm_80", 108)
+L4 = Device("NVIDIA L4", "sm_89", 58)
+MI300 = Device("AMD Instinct MI300X", "gfx942", 304)
+KEY = Int4Key(8192, 8192)
+SMALL, LARGE = Config("hopper-16x64x128-w1x4-s16", 2), Config("hopper-128x128x128-w2x1-s5", 1)
+
+
+def environment(device=H100, driver="580"):
+    return Environment(device, driver, "NVRTC 13.0", "2.11.0")
+
+
+def entry(key=KEY, device=H100, small=SMALL, large=LARGE):
+    """A measured row up to M=16, and an unmeasured one above."""
+    rows = (Row(1, 16, small, "abc", Timing(16, 14.5, 14.4, 14.6, 15.0, 13.0)), Row(17, None, large, "abc"))
+    return Entry(environment(device), key, rows)
+
+
+def assert_product(y, x, values, bias=None):
+    """Every element of y lies within rounding of the float64 product."""
+    x, values = x.double(), values.double()
+    expected = x @ values.T + (0 if bias is None else bias.double())
+    assert y.shape == expected.shape
+    bound = torch.finfo(y.dtype).eps * (expected.abs() + 4 * (x.square() @ values.square().T).sqrt()) + 1e-7
+    assert ((y.double() - expected).abs() <= bound).all()
+
+
+def python(*arguments, cwd=ROOT, **variables):
+    """Runs a fresh interpreter, and returns what it printed."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,96 @@
+"""Times the dispatcher beside its peers, interleaved in one run."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gemmtune.kernels import devices, dispatch, registry
+from gemmtune.kernels.problem import Config, Key, Problem
+from gemmtune.tuner.measure import stopwatch
+from gemmtune.tuner.measure.stopwatch import Batch, Stopwatch
+
+OURS, FLOOR = "gemmtune", "floor"
+ROUNDS, SAMPLE_LENGTH = 9, 3  # A sample is this many times as long as the tuner's.
+HOST_CALLS = 100
+BANDS: Mapping[str, range] = {"M <= 16": range(17), "decode": range(129), "prefill": range(129, 1 << 31)}
+
+
+@dataclass(frozen=True)
+class Cell:
+    problem: Problem[Key]
+    config: Config
+    times_us: Mapping[str, float]  # by peer, ours included
+    host_us: Mapping[str, float]  # of an eager call; only at a key's first M
+
+    def speedup(self, peer: str) -> float:
+        return self.times_us[peer] / self.times_us[OURS]
+
+
+@dataclass(frozen=True)
+class Summary:
+    band: str
+    peer: str
+    geomean: float
+    worst: float
+
+
+def bench(keys: Sequence[Key], ms: Sequence[int], where: torch.device) -> Iterator[Cell]:
+    watch = stopwatch.for_device(where)
+    for key in keys:
+        yield from _bench_key(key, ms, where, watch)
+
+
+def summarise(cells: Sequence[Cell]) -> list[Summary]:
+    """Our speed as a multiple of each peer's. The floor says nothing about prefill."""
+    peers = dict.fromkeys(peer for cell in cells for peer in cell.times_us if peer != OURS)
+    summaries = []
+    for (band, ms), peer in itertools.product(BANDS.items(), peers):
+        speedups = [cell.speedup(peer) for cell in cells if cell.problem.m in ms and peer in cell.times_us]
+        if speedups and (band, peer) != ("prefill", FLOOR):
+            summaries.append(Summary(band, peer, statistics.geometric_mean(speedups), min(speedups)))
+    return summaries
+
+
+def _bench_key(key: Key, ms: Sequence[int], where: torch.device, watch: Stopwatch) -> Iterator[Cell]:
+    peers = registry.operation(key.op).peers(key, where)
+    most_calls = watch.calls_for(Problem(key, ms[0])) * SAMPLE_LENGTH
+    copies = {
+        name: [peer.copy() for _ in range(stopwatch.copies_needed(watch, peer.weight_bytes, most_calls))]
+        for name, peer in peers.items()
+    }
+    for m in ms:
+        problem = Problem(key, m)
+        arms: list[tuple[str, Batch]] = []
+        for name in (name for name, peer in peers.items() if m <= peer.largest_m):
+            for variant in zip(*copies[name], strict=True):
+                calls = [for_m(m) for for_m in variant]
+                calls[0]()
+                arms.append((name, stopwatch.cycle(calls, watch.calls_for(problem) * SAMPLE_LENGTH)))
+        samples = stopwatch.interleave(watch, [batch for _, batch in arms], ROUNDS)
+        host = _host_times([batch[0] for _, batch in arms], where) if m == ms[0] and where.type == "cuda" else []
+        names = [name for name, _ in arms]
+        config = dispatch.current.resolve(problem, devices.describe(where))
+        yield Cell(problem, config, _best_variants(names, samples), _best_variants(names, host))
+
+
+def _host_times(calls: Sequence[Callable[[], object]], where: torch.device) -> list[list[float]]:
+    """So few calls never fill the launch queue, so the host does not wait for the device."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _, (call, own) in itertools.product(range(ROUNDS), zip(calls, samples, strict=True)):
+        torch.cuda.synchronize(where)
+        start = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            call()
+        own.append((time.perf_counter() - start) * 1e6 / HOST_CALLS)
+    return samples
+
+
+def _best_variants(names: Sequence[str], samples: Sequence[Sequence[float]]) -> dict[str, float]:
+    best: dict[str, float] = {}
+    for name, median in zip(names, map(statistics.median, samples), strict=False):
+        best[name] = round(min(median, best.get(name, median)), 2)
+    return best

@@ -1,0 +1,3 @@
+from gemmtune.tuner.cli import main
+
+main()

@@ -1,0 +1,98 @@
+"""What the commands print. Results go to standard output, and progress to standard error."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+
+from gemmtune.kernels.problem import Environment
+from gemmtune.kernels.table import Entry
+
+if TYPE_CHECKING:
+    from gemmtune.tuner.bench import Cell, Summary
+    from gemmtune.tuner.regret import Regret
+    from gemmtune.tuner.verify import Verdict
+
+T = TypeVar("T")
+_TEXT_COLUMNS = {"shape", "instance", "range", "against", "exhaustive"}
+
+
+def collect(results: Iterable[T], total: int, title: str) -> list[T]:
+    with contextlib.redirect_stdout(sys.stderr):  # Peers may print while they compile.
+        return list(track(results, title, total, console=Console(stderr=True), transient=True, auto_refresh=False))
+
+
+def tuned(entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        lines = [
+            [
+                *(row.span, row.config.instance, row.config.kbatch, at.measured_m),
+                f"{at.time_us:.1f} ±{(at.high_us - at.low_us) / 2:.1f}",
+                f"{entry.key.flops(at.measured_m) / at.time_us / 1e6:.3g}",
+                f"{entry.key.traffic_bytes(at.measured_m) / at.time_us / 1e3:.4g}",
+                f"{at.fallback_us / at.time_us:.2f}x",
+            ]
+            for row in entry.rows
+            if (at := row.timing)
+        ]
+        columns = ["M", "instance", "KBatch", "at M", "us", "TFLOP/s", "GB/s", "gain"]
+        _print_table(f"{entry.key} on {entry.device.name}; gain is over the fallback", columns, lines)
+
+
+def bench(environment: Environment, cells: Sequence["Cell"], summaries: Sequence["Summary"]) -> None:
+    peers = list(dict.fromkeys(peer for cell in cells for peer in cell.times_us))
+    for title, times in (("Microseconds a call", "times_us"), ("Microseconds of host time an eager call", "host_us")):
+        lines = [
+            [f"{cell.problem.key.n}x{cell.problem.key.k}", cell.problem.m, cell.config.instance, cell.config.kbatch]
+            + [f"{found[peer]:.1f}" if peer in found else "" for peer in peers]
+            for cell in cells
+            if (found := getattr(cell, times))
+        ]
+        _print_table(f"{title} on {environment.device.name}", ["shape", "M", "instance", "KBatch", *peers], lines)
+    lines = [[each.band, each.peer, f"{each.geomean:.3f}x", f"{each.worst:.3f}x"] for each in summaries]
+    _print_table("gemmtune's speed", ["range", "against", "geometric mean", "worst cell"], lines)
+
+
+def bench_json(environment: Environment, cells: Sequence["Cell"], summaries: Sequence["Summary"]) -> None:
+    listed = [
+        {"op": cell.problem.key.op, **cell.problem.key.fields, "m": cell.problem.m, **dataclasses.asdict(cell.config)}
+        | {"time_us": cell.times_us, "host_us": cell.host_us}
+        for cell in cells
+    ]
+    summary = [dataclasses.asdict(each) for each in summaries]
+    print(json.dumps({"environment": dataclasses.asdict(environment), "cells": listed, "summary": summary}, indent=1))
+
+
+def verdicts(found: Sequence["Verdict"], skipped_entries: int) -> None:
+    faults = [each for each in found if each.fault]
+    for each in faults:
+        print(f"{each.key} {each.row}, {each.row.config}: {each.fault}")
+    skipped = f"; {skipped_entries} entries for other devices were not checked" if skipped_entries else ""
+    print(f"{len(found) - len(faults)} of {len(found)} rows pass{skipped}")
+
+
+def regrets(found: Sequence["Regret"], mean: float, worst: float) -> None:
+    lines = [
+        [f"{each.problem.key.n}x{each.problem.key.k}", each.problem.m, each.config, each.best, f"{each.loss:.1%}"]
+        for each in found
+    ]
+    _print_table("Loss against exhaustive search", ["shape", "M", "instance", "exhaustive", "loss"], lines)
+    print(f"At {len(found)} values of M the loss is {mean:.1%} (geometric mean), and {worst:.1%} at worst")
+
+
+def _print_table(title: str, columns: Sequence[str], lines: Sequence[Sequence[object]]) -> None:
+    if not lines:
+        return
+    headers = (Column(name, justify="left" if name in _TEXT_COLUMNS else "right", no_wrap=True) for name in columns)
+    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for line in lines:
+        table.add_row(*map(str, line))
+    console = Console(markup=False, highlight=False, emoji=False, width=200)  # A cut name would be of no use.
+    console.print(title, table)

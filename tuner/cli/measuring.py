@@ -1,0 +1,105 @@
+"""The commands that run kernels. Each imports what it needs when called, so that the others start without torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from gemmtune.db.connection import DEFAULT_LOCATION
+from gemmtune.kernels import table_file
+from gemmtune.kernels.errors import InputError
+from gemmtune.tuner.cli import display, options
+from gemmtune.tuner.shapes import REFERENCE_GRID, keys_for, parse_ms
+
+
+def tune(
+    preset: options.Preset = None,
+    shapes: options.Shapes = None,
+    m: options.Ms = None,
+    op: options.Op = "int4",
+    dtype: options.Dtype = None,
+    group_size: options.GroupSize = None,
+    zero_points: options.ZeroPoints = None,
+    sampler: Annotated[str, Option(help="ranker, tpe or random.")] = "ranker",
+    trials: Annotated[int, Option(help="Configs to measure for each M.")] = 16,
+    exhaustive: Annotated[bool, Option("--exhaustive", help="Measure every candidate.")] = False,
+    time_budget: Annotated[float | None, Option(metavar="SECONDS", help="Stop after about this long.")] = None,
+    family: Annotated[str | None, Option(help="Search only this kernel family.")] = None,
+    device: options.RunOn = None,
+    db: options.Db = DEFAULT_LOCATION,
+    output: options.Output = None,
+) -> None:
+    """Find the fastest config at each M, from 1 to 8192 by default, and store the results."""
+    from gemmtune.tuner import job
+
+    entries = job.tune(
+        shapes or (),
+        preset=preset,
+        m=m,
+        op=op,
+        dtype=dtype,
+        group_size=group_size,
+        zero_points=zero_points,
+        sampler=sampler,
+        trials=trials,
+        exhaustive=exhaustive,
+        time_budget=time_budget,
+        family=family,
+        device=device,
+        db=db,
+        output=output,
+        progress=True,
+    )
+    display.tuned(entries)
+
+
+def bench(
+    preset: options.Preset = None,
+    shapes: options.Shapes = None,
+    m: options.Ms = None,
+    op: options.Op = "int4",
+    dtype: options.Dtype = None,
+    group_size: options.GroupSize = None,
+    zero_points: options.ZeroPoints = None,
+    table: Annotated[Path | None, Option(metavar="FILE", help="Serve from this table first.")] = None,
+    device: options.RunOn = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time the dispatcher beside its peers, by default on the reference grid."""
+    from gemmtune.kernels import devices, dispatch
+    from gemmtune.tuner import bench
+
+    where = devices.find_device(device)
+    if not (preset or shapes):
+        preset = "qwen2-72b" if where.type == "cuda" else "demo"
+    keys = keys_for(shapes or (), preset, op, {"dtype": dtype, "group_size": group_size, "zero_points": zero_points})
+    ms = parse_ms(REFERENCE_GRID if m is None else m)
+    dispatch.load_table(table)
+    cells = display.collect(bench.bench(keys, ms, where), len(keys) * len(ms), "bench")
+    (display.bench_json if as_json else display.bench)(devices.environment(where), cells, bench.summarise(cells))
+
+
+def verify(
+    table: Annotated[Path, Argument(metavar="TABLE")],
+    regret: Annotated[bool, Option("--regret", help="Also compare with exhaustive search at untuned M.")] = False,
+    points: Annotated[int, Option(min=1, help="How many M values --regret tries.")] = 40,
+    device: options.RunOn = None,
+) -> None:
+    """Check that each row is reachable, right, repeatable and capturable."""
+    from gemmtune.kernels import devices
+    from gemmtune.tuner import verify
+    from gemmtune.tuner.measure.local import LocalWorker
+    from gemmtune.tuner.regret import mean_and_worst, table_regrets
+
+    loaded, where = table_file.read(table), devices.find_device(device)
+    entries = verify.served_entries(loaded, devices.describe(where))
+    if not entries:
+        raise InputError(f"{table} has no entry for {devices.describe(where).name}, so nothing can be verified here")
+    verdicts = display.collect(verify.verify(loaded, where), sum(len(entry.rows) for entry in entries), "verify")
+    display.verdicts(verdicts, skipped_entries=len(loaded) - len(entries))
+    if any(verdict.fault for verdict in verdicts):
+        raise Exit(1)
+    if regret:
+        with LocalWorker(where) as worker:
+            regrets = display.collect(table_regrets(entries, points, worker), points, "regret")
+        display.regrets(regrets, *mean_and_worst(regrets))

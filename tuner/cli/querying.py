@@ -1,0 +1,55 @@
+"""The commands that only read a database. They never import torch."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gemmtune import db as database
+from gemmtune import reports
+from gemmtune.db.connection import DEFAULT_LOCATION
+from gemmtune.reports.exporters import FORMATS
+from gemmtune.tuner.cli import options
+
+
+def best(
+    m: Annotated[int, Argument(metavar="M")],
+    n: Annotated[int, Argument(metavar="N")],
+    k: Annotated[int, Argument(metavar="K")],
+    db: options.Db = DEFAULT_LOCATION,
+    op: options.OnlyOp = None,
+    device: options.OnlyDevice = None,
+    dtype: options.OnlyDtype = None,
+    group_size: options.OnlyGroupSize = None,
+    zero_points: options.OnlyZeroPoints = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print the best config for one problem."""
+    found = database.best_config(
+        m, n, k, db, op=op, device=device, dtype=dtype, group_size=group_size, zero_points=zero_points
+    )
+    if as_json:
+        print(json.dumps(dataclasses.asdict(found)))
+    elif found.time_us is None:
+        print(f"{found.config} on {found.device}: the default, since this M was not tuned")
+    else:
+        print(f"{found.config} on {found.device}: {found.time_us} us at M={found.measured_m}")
+
+
+def export(
+    db: options.Db = DEFAULT_LOCATION,
+    output: options.Output = None,
+    format: Annotated[str | None, Option(help=f"{' or '.join(FORMATS)}. By default the file's suffix.")] = None,
+    op: options.OnlyOp = None,
+    device: options.OnlyDevice = None,
+    dtype: options.OnlyDtype = None,
+    group_size: options.OnlyGroupSize = None,
+    zero_points: options.OnlyZeroPoints = None,
+) -> None:
+    """Write the chosen rows as a table, to a file or to standard output."""
+    text = reports.export(
+        output, db, format, op=op, device=device, dtype=dtype, group_size=group_size, zero_points=zero_points
+    )
+    if output is None:
+        print(text, end="")

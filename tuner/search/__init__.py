@@ -1,0 +1,1 @@
+"""Decides which configs to measure."""

@@ -1,0 +1,83 @@
+"""Checks a table through the real dispatcher."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from gemmtune.kernels import catalog, devices, dispatch, registry
+from gemmtune.kernels.errors import CompileError
+from gemmtune.kernels.ladder import LADDER
+from gemmtune.kernels.operation import Workload
+from gemmtune.kernels.problem import Device, Key, Problem
+from gemmtune.kernels.table import Entry, Row, Table
+from gemmtune.tuner.measure.local import is_repeatable
+
+
+@dataclass(frozen=True)
+class Verdict:
+    key: Key
+    row: Row
+    fault: str | None
+
+
+def served_entries(table: Table, device: Device) -> list[Entry]:
+    """The entries that the dispatcher would use on this device."""
+    return [entry for entry in table if table.entries_for(entry.key, device)[:1] == [entry]]
+
+
+def verify(table: Table, where: torch.device) -> Iterator[Verdict]:
+    device = devices.describe(where)
+    entries = served_entries(table, device)
+    with _serving(table), catalog.compile_pool() as pool:
+        for entry in entries:
+            for config in {row.config for row in entry.rows if not catalog.why_not(row.config, entry.key, device)}:
+                pool.submit(catalog.instances(entry.key.op)[config.instance].compile, entry.key, device)
+        for entry in entries:
+            exact, random = (registry.operation(entry.key.op).workload(entry.key, where, e) for e in (True, False))
+            for row in entry.rows:
+                yield Verdict(entry.key, row, _fault(entry.key, row, device, exact, random))
+
+
+def _fault(key: Key, row: Row, device: Device, exact: Workload, random: Workload) -> str | None:
+    if reason := catalog.why_not(row.config, key, device):
+        return f"unreachable: {reason}"
+    try:
+        catalog.instances(key.op)[row.config.instance].compile(key, device)
+    except CompileError as error:
+        return f"unreachable: {error}"
+    # The last row has no end, so take a ragged M beyond all that is tuned.
+    for m in sorted({row.m_min, row.m_max or max(row.m_min, LADDER[-1]) + 1}):
+        if (served := dispatch.current.resolve(Problem(key, m), device)) != row.config:
+            return f"unreachable: M={m} is served by {served}"
+        for workload in (exact, random):
+            case = workload.case(m)
+            case.served()(workload.weights)
+            if case.error() > 1:
+                return f"wrong result at M={m}"
+        if not is_repeatable(case, case.served(), random.weights):
+            return f"equal calls give different bits at M={m}"
+        if case.out.is_cuda and not _replays(random, m):
+            return f"wrong result from a CUDA graph at M={m}"
+    return None
+
+
+def _replays(workload: Workload, m: int) -> bool:
+    case, graph = workload.case(m), torch.cuda.CUDAGraph()
+    with torch.cuda.device(case.out.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(case.out.device)):
+        case.served()(workload.weights)
+    for _ in range(2):
+        case.out.fill_(math.nan)
+        graph.replay()
+    return case.error() <= 1
+
+
+@contextlib.contextmanager
+def _serving(table: Table) -> Iterator[None]:
+    before, dispatch.current = dispatch.current, dispatch.Dispatcher(table)
+    try:
+        yield
+    finally:
+        dispatch.current = before
