@@ -23,4 +23,5 @@ class Measurement:
 
     @property
     def time_us(self) -> float:
-        return statistics.median(self.samples_us)
+        """The lower median, since a disturbance only ever adds time."""
+        return statistics.median_low(self.samples_us)

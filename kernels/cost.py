@@ -76,6 +76,8 @@ class CostModel:
     store: float = 0.02
     split: float = 0.3
     split_tile: float = 0.05
+    split_part: float = 0.03
+    crowding: float = 0.05  # the hardware packs a cluster's blocks unevenly
     handover: float = 2.0
     handover_tile: float = 0.05
 
@@ -100,8 +102,12 @@ class CostModel:
 
     def time_us(self, at: Launches) -> Array:
         outputs = np.minimum(at.block_m, at.m) * at.block_n / 1e3
-        in_cluster = (1 - at.persistent) * (at.parts * at.teams > 1) * (self.split + self.split_tile * outputs)
+        summands = at.parts * at.teams
+        summing = self.split + self.split_tile * outputs + self.split_part * summands
+        in_cluster = (1 - at.persistent) * (summands > 1) * summing
         in_memory = at.persistent * (at.parts > 1) * (self.handover + self.handover_tile * outputs * at.parts)
         ends = at.waves * (at.tiles * (self.wave + self.store * outputs) + in_cluster) + in_memory
-        total: Array = self.launch + ends + np.linalg.norm(self.limits(at), ord=self.sharpness, axis=0)
+        crowded = (1 - at.persistent) * (at.parts > 2) * (at.resident > 1) / at.stacked
+        loop = np.linalg.norm(self.limits(at), ord=self.sharpness, axis=0) * (1 + self.crowding * crowded)
+        total: Array = self.launch + ends + loop
         return total

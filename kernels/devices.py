@@ -1,8 +1,10 @@
-"""Describes the device behind a torch device."""
+"""Finds and describes torch devices, and allocates on them."""
 
 import functools
+import math
 import platform
 import re
+from collections.abc import Callable
 
 import torch
 
@@ -31,6 +33,16 @@ def describe(where: torch.device) -> Device:
     gpu = torch.cuda.get_device_properties(where)
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     return Device(gpu.name, arch, gpu.multi_processor_count)
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, where: torch.device) -> Callable[[], torch.Tensor]:
+    """Makes empty tensors. On the current GPU it takes the short cut that Inductor's code does, which saves 1 us."""
+    anywhere = functools.partial(torch.empty, shape, dtype=dtype, device=where)
+    if where.type != "cuda":
+        return anywhere
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    here, current, index = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice, where.index  # type: ignore[attr-defined]
+    return lambda: here(shape, strides, dtype) if current() == index else anywhere()
 
 
 def environment(where: torch.device) -> Environment:

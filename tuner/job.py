@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from collections.abc import Iterable, Sequence
 
@@ -83,7 +84,8 @@ def tune_keys(
 ) -> list[Entry]:
     """Each key gets an equal share of the time that is left, and is accepted as soon as it is done."""
     device, run = worker.environment.device, store.Run(database, worker.environment)
-    recorder, last_save = RecordingWorker(worker), time.monotonic()
+    recorder = RecordingWorker(worker)
+    start = last_save = time.monotonic()
     ranker = trained_ranker(keys[0], device, strategy, database)
     tuner = Tuner(recorder, strategy, ranker, Dispatcher(Table(), defaults))
     entries: list[Entry] = []
@@ -109,6 +111,10 @@ def tune_keys(
             run.accept(entry)
             entries.append(entry)
         bar.update(task, completed=len(keys))
+    if progress:
+        planning = time.monotonic() - start - sum(recorder.seconds.values())
+        stages = ", ".join(f"{stage} {seconds:.0f} s" for stage, seconds in recorder.seconds.items())
+        print(f"Time spent: {stages}, planning and storing {planning:.0f} s", file=sys.stderr)
     return entries
 
 

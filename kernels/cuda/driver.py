@@ -4,15 +4,12 @@ import contextlib
 import ctypes
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
-
-# torch.cuda.current_stream() builds a Stream object, which takes longer than a launch.
-current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -57,45 +54,53 @@ def _load(cubin: bytes, shared_bytes: int, index: int) -> Any:
         cu.cuThreadExchangeStreamCaptureMode(mode)
 
 
-class Launcher:
-    """A kernel with its grid. Calling it with the bytes of its one argument launches it."""
+class Argument:
+    """A kernel's one argument, in the form that the driver takes."""
 
-    def __init__(
-        self, cubin: bytes, index: int, grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int = 1
-    ) -> None:
-        self._function = _load(cubin, shared_bytes, index)
-        self._index, self._context = index, int(_context(index))
-        self._shape = grid, threads, shared_bytes, cluster
-        self._configs: dict[int, Any] = {}
+    __slots__ = ("_pointer", "array")
 
-    def __call__(self, argument: bytes) -> None:
-        if int(cu.cuCtxGetCurrent()[1]) != self._context:  # another device is current, or the thread is new
-            with _on_device(self._index):
-                return self(argument)
-        stream = current_stream(self._index)  # type: ignore[misc]
-        config = self._configs.get(stream) or self._configure(stream)
-        pointer = ctypes.c_char_p(argument)  # Its address is an array of one pointer to the argument.
-        result = cu.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0)
+    def __init__(self, content: bytes) -> None:
+        self._pointer = ctypes.c_char_p(content)
+        self.array = ctypes.addressof(self._pointer)  # an array of one pointer
+
+
+def launcher(
+    cubin: bytes, index: int, grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int = 1
+) -> Callable[[Argument], None]:
+    """A closure, since every eager call goes through it and attribute look-ups would show."""
+    function, context = _load(cubin, shared_bytes, index), int(_context(index))
+    # torch.cuda.current_stream() builds a Stream object, which takes longer than a launch.
+    current_stream, current_context = torch._C._cuda_getCurrentRawStream, cu.cuCtxGetCurrent
+    config_for = functools.cache(functools.partial(_launch_config, grid, threads, shared_bytes, cluster))
+    launch_kernel = cu.cuLaunchKernelEx
+
+    def launch(argument: Argument) -> None:
+        if int(current_context()[1]) == context:
+            result = launch_kernel(config_for(current_stream(index)), function, argument.array, 0)
+        else:  # Another device is current, or this thread has not used CUDA yet.
+            with _on_device(index):
+                result = launch_kernel(config_for(current_stream(index)), function, argument.array, 0)
         if result[0]:
             _checked(result)
-        return None
 
-    def _configure(self, stream: int) -> Any:
-        grid, threads, shared_bytes, cluster = self._shape
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes, config.hStream = shared_bytes, cu.CUstream(stream)
-        if cluster > 1:
-            attribute = cu.CUlaunchAttribute()
-            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            size = attribute.value.clusterDim
-            size.x, size.y, size.z = cluster, 1, 1
-            config.attrs, config.numAttrs = [attribute], 1
-        return self._configs.setdefault(stream, config)
+    return launch
 
 
-@functools.lru_cache(maxsize=4096)  # torch's allocator hands out the same addresses again and again
+def _launch_config(grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int, stream: int) -> Any:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, cu.CUstream(stream)
+    if cluster > 1:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+@functools.lru_cache(maxsize=4096)
 def tensor_map(index: int, rows: int, columns: int, box_rows: int, address: int, stride: int) -> bytes:
     """A TMA descriptor of a 16-bit matrix, copied in swizzled boxes of 64 columns."""
     with _on_device(index):

@@ -15,15 +15,16 @@ _THREADS, _BLOCKS_AN_SM = 512, 4
 
 def read_only(data: torch.Tensor) -> None:
     if describe(data.device).capability and compiler.version():
-        _launcher(data.device)(struct.pack("QQQ", data.data_ptr(), data.nbytes // 16, 0))
+        _reader(data.device)(struct.pack("QQQ", data.data_ptr(), data.nbytes // 16, 0))
     else:
         data.view(torch.int32).max()
 
 
 @functools.cache
-def _launcher(where: torch.device) -> Callable[[bytes], None]:
-    from gemmtune.kernels.cuda.driver import Launcher
+def _reader(where: torch.device) -> Callable[[bytes], None]:
+    from gemmtune.kernels.cuda import driver
 
     device = describe(where)
     cubin = compiler.build(Path(__file__).with_suffix(".cu"), "", device.arch)
-    return Launcher(cubin, where.index, (device.sm_count * _BLOCKS_AN_SM, 1), _THREADS, 0)
+    launch = driver.launcher(cubin, where.index, (device.sm_count * _BLOCKS_AN_SM, 1), _THREADS, 0)
+    return lambda content: launch(driver.Argument(content))

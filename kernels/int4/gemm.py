@@ -1,14 +1,13 @@
 """`int4_gemm` and `warmup`."""
 
 import contextlib
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from gemmtune.kernels import catalog, dispatch
-from gemmtune.kernels.devices import describe
+from gemmtune.kernels.devices import allocator, describe
 from gemmtune.kernels.errors import CompileError, InputError
 from gemmtune.kernels.family import Instance, Launch
 from gemmtune.kernels.int4.key import Int4Key
@@ -19,9 +18,9 @@ ALIGNMENT = 16  # bytes, for TMA and cp.async
 _ALIGNED_VALUES = ALIGNMENT // 2
 
 
-class _Plan(NamedTuple):
-    launch: Launch
-    out_shape: tuple[int, ...]
+# A launch, what allocates its output, and the output's shape. A plain tuple unpacks fastest.
+_Plan = tuple[Launch, Callable[[], torch.Tensor], tuple[int, ...]]
+_REAL_TENSORS = (torch.Tensor, torch.nn.Parameter)  # Another subclass may be a tracer's stand-in, with no memory.
 
 
 def int4_gemm(
@@ -38,43 +37,32 @@ def int4_gemm(
     """
     if type(w) is not Int4Weight:
         raise InputError(f"w must come from pack_int4 or quantize_int4, not be a {type(w).__name__}")
-    if type(x) is not torch.Tensor or is_dynamo_compiling():  # A subclass may be a tracer's stand-in, with no memory.
+    if is_dynamo_compiling() or type(x) not in _REAL_TENSORS:
         result = _custom_op(x, w, bias, config)
         return result if out is None else _checked(out, "out", x, tuple(result.shape)).copy_(result)
-    return _run(x, w, bias, out, config)
 
-
-def _run(
-    x: torch.Tensor, w: Int4Weight, bias: torch.Tensor | None, out: torch.Tensor | None, config: Config | None
-) -> torch.Tensor:
     # Every eager call pays for these lines, so whatever follows from the signature is checked only once.
-    dispatcher, data, stride = dispatch.current, w.data, w.k
-    signature = (x.shape, x.dtype, x.device, data.device, w.n, stride, w.dtype, w.group_size, w.zero_points, config)
-    launch, out_shape = dispatcher.plans.get(signature) or _plan(dispatcher, signature, x, w, config)
+    data, stride = w.data, w.k
+    signature = (x.shape, x.dtype, x.device, data.get_device(), w.label, config)
+    launch, allocate, out_shape = dispatch.current.plans.get(signature) or _plan(signature, x, w, config)
     if not x.is_contiguous() or x.data_ptr() % ALIGNMENT or stride % _ALIGNED_VALUES:
         x = _aligned_rows(x)
         stride = x.stride(0)
     if bias is not None:
         bias = _checked(bias, "bias", x, (w.n,)).contiguous()
-    if out is None or not _is_writable_in_place(_checked(out, "out", x, out_shape), x, bias):
-        result = x.new_empty(*out_shape)
-        launch(x, stride, data, bias, result)
-        return result if out is None else out.copy_(result)
-    launch(x, stride, data, bias, out)
-    return out
+    if out is not None and _is_writable_in_place(_checked(out, "out", x, out_shape), x, bias):
+        launch(x, stride, data, bias, out)
+        return out
+    result = allocate()
+    launch(x, stride, data, bias, result)
+    return result if out is None else out.copy_(result)
 
 
-def _plan(
-    dispatcher: dispatch.Dispatcher,
-    signature: tuple[object, ...],
-    x: torch.Tensor,
-    w: Int4Weight,
-    config: Config | None,
-) -> _Plan:
+def _plan(signature: Hashable, x: torch.Tensor, w: Int4Weight, config: Config | None) -> _Plan:
     _check_activations(x, w)
-    m = x.numel() // w.k
+    dispatcher, m, out_shape = dispatch.current, x.numel() // w.k, (*x.shape[:-1], w.n)
     launch = dispatcher.bind(Problem(w.key, m), x.device, config) if m else lambda *operands: None
-    plan = _Plan(launch, (*x.shape[:-1], w.n))
+    plan = launch, allocator(out_shape, x.dtype, x.device), out_shape
     dispatcher.remember(signature, plan)
     return plan
 
@@ -132,7 +120,7 @@ def _op(
     kbatch: int,
 ) -> torch.Tensor:
     w = Int4Weight(data, n, x.shape[-1], x.dtype, group_size, zero_points)
-    return _run(x, w, bias, None, None if instance is None else Config(instance, kbatch))
+    return int4_gemm(x, w, bias, config=None if instance is None else Config(instance, kbatch))
 
 
 @_op.register_fake

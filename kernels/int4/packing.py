@@ -16,7 +16,8 @@ brings all that is needed to dequantise it. The codes are nibbles, low one first
 A thread gets its operands for four MMAs from each 16-byte load, and one mask turns a word into a pair of values.
 """
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -43,6 +44,7 @@ class Int4Weight:
     dtype: torch.dtype  # of the scales, and of the activations that these weights take
     group_size: int  # -1 for one scale a row
     zero_points: bool
+    label: str = field(init=False, repr=False)  # the key as text, which is quick to hash
 
     def __post_init__(self) -> None:
         key, data = self.key, self.data
@@ -50,6 +52,7 @@ class Int4Weight:
             raise InputError(f"{data.dtype} data of shape {list(data.shape)} is not the packed form of {key}")
         if not data.is_contiguous() or data.storage_offset() % 16:
             raise InputError("packed data must be contiguous and start on 16 bytes; clone it")
+        object.__setattr__(self, "label", _label(key))
 
     @property
     def key(self) -> Int4Key:
@@ -147,6 +150,11 @@ def _checked_key(q: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | No
     if not (scales * (LARGEST_CODE if key.zero_points else SYMMETRIC_ZERO)).isfinite().all():
         raise InputError(f"scales holds NaN, infinity, or a value so large that a weight would overflow {key.dtype}")
     return key
+
+
+@functools.lru_cache(maxsize=4096)
+def _label(key: Int4Key) -> str:
+    return str(key)
 
 
 def _holds_codes(values: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """The `gemmtune` command."""
 
 import sys
+from typing import Any, NoReturn
 
 import typer
 
@@ -9,7 +10,6 @@ from gemmtune.tuner.cli import measuring, querying
 
 app = typer.Typer(
     help="Tunes quantized GEMM kernels, and exports the tables that their dispatcher reads.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -18,10 +18,22 @@ for command in (measuring.tune, querying.best, querying.export, measuring.bench,
     app.command()(command)
 
 
-def main(arguments: list[str] | None = None) -> None:
+# Typer does not export the class, and its releases differ in where it lives.
+UsageError: Any = typer.BadParameter.__base__
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
     """A user's mistake exits with 2, and a query or check that fails with 1."""
     try:
-        app(arguments, prog_name="gemmtune")
-    except (InputError, OSError, NotTunedError, TuningError, CompileError) as error:
-        print("gemmtune:", *str(error).splitlines(), file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError | OSError) else 1)
+        sys.exit(app(arguments or sys.argv[1:] or ["--help"], prog_name="gemmtune", standalone_mode=False) or 0)
+    except UsageError as error:
+        _fail(error.format_message(), 2)
+    except (InputError, OSError) as error:
+        _fail(str(error), 2)
+    except (NotTunedError, TuningError, CompileError) as error:
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print("gemmtune:", *message.splitlines(), file=sys.stderr)
+    sys.exit(status)

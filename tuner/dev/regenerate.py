@@ -58,8 +58,7 @@ def measure_history(worker: Worker) -> Iterator[Observation]:
             space = Space(problem, device, None)
             ranked = [space.configs[index] for index in np.argsort(guide.prior(space.launches))]
             configs = ranked[:PROMISING] + chance.sample(ranked[PROMISING:], min(RANDOM, len(ranked[PROMISING:])))
-            worker.prepare(key, configs)
-            results = (worker.screen(problem, config) for config in configs)
+            results = worker.screen(problem, configs)
             yield from (observation(device, result) for result in results if not result.failure)
 
 

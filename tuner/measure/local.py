@@ -1,6 +1,7 @@
 """The worker that runs kernels in this process."""
 
 import functools
+import itertools
 import statistics
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
@@ -41,35 +42,34 @@ class LocalWorker:
                 build = catalog.instances(key.op)[name].compile
                 self._builds[name, key] = self._pool.submit(build, key, self.environment.device)
 
-    def screen(self, problem: Problem[Key], config: Config) -> Measurement:
-        case = self._load(problem.key).random.case(problem.m)
-        checked, call = self._check(problem, config, "screen", case)
-        if call is None:
-            return checked
-        samples = self._stopwatch.time([self._batch(problem, call)], [0] * SCREEN_SAMPLES)
-        return replace(checked, samples_us=_rounded(samples))
+    def screen(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
+        checks, batches = self._check_all(problem, configs, "screen")
+        order = [index for index in range(len(batches)) for _ in range(SCREEN_SAMPLES)]
+        samples = iter(self._stopwatch.time(batches, order))
+        return [_timed(check, itertools.islice(samples, SCREEN_SAMPLES)) for check in checks]
 
     def race(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
+        checks, batches = self._check_all(problem, configs, "race")
         workload = self._load(problem.key).random
-        self.prepare(problem.key, configs)
-        checks = [self._check(problem, config, "race", workload.case(problem.m))[0] for config in configs]
-        runners = [check.config for check in checks if not check.failure]
-        case, anchor = workload.case(problem.m), workload.anchor(problem.m)
+        anchor = workload.anchor(problem.m)
         anchor(workload.weights)
-        calls = [anchor, *(self._bind(problem, config, case) for config in runners)]
-        anchors, *samples = stopwatch.interleave(self._stopwatch, [self._batch(problem, c) for c in calls], RACE_ROUNDS)
+        anchor_batch = self._batch(problem, anchor)
+        anchors, *rest = stopwatch.interleave(
+            self._stopwatch, [anchor_batch[: len(anchor_batch) // 2 + 1], *batches], RACE_ROUNDS
+        )
         anchor_us = round(statistics.median(anchors), 3)
-        quiet = [index for index, sample in enumerate(anchors) if sample <= anchor_us * BUSY_ANCHOR]
-        times = {config: _rounded(own[i] for i in quiet) for config, own in zip(runners, samples, strict=True)}
-        return [replace(check, samples_us=times.get(check.config, ()), anchor_us=anchor_us) for check in checks]
+        quiet = [sample <= anchor_us * BUSY_ANCHOR for sample in anchors]
+        samples = itertools.chain.from_iterable(itertools.compress(own, quiet) for own in rest)
+        return [replace(_timed(check, itertools.islice(samples, sum(quiet))), anchor_us=anchor_us) for check in checks]
 
     def audit(self, problem: Problem[Key], config: Config) -> Measurement:
         operands = self._load(problem.key)
-        checked, _ = self._check(problem, config, "audit", operands.exact.case(problem.m), operands.exact)
+        checked = self._check(problem, config, "audit", operands.exact)
+        if checked.failure:
+            return checked
         case = operands.random.case(problem.m)
-        if not checked.failure and not is_repeatable(case, self._bind(problem, config, case), operands.random.weights):
-            return replace(checked, failure="equal calls give different bits")
-        return checked
+        repeats = is_repeatable(case, self._bind(problem, config, case), operands.random.weights)
+        return checked if repeats else replace(checked, failure="equal calls give different bits")
 
     def _load(self, key: Key) -> "_Operands":
         if self._operands is None or self._operands.key != key:
@@ -81,20 +81,30 @@ class LocalWorker:
         self._builds[config.instance, problem.key].result()
         return case.direct(catalog.instances(problem.key.op)[config.instance].bind(problem, config.kbatch, self._where))
 
-    def _check(
-        self, problem: Problem[Key], config: Config, stage: Stage, case: Case, workload: Workload | None = None
-    ) -> tuple[Measurement, Call | None]:
-        """Runs a config once. Returns its call too, if the result is right."""
+    def _check(self, problem: Problem[Key], config: Config, stage: Stage, workload: Workload) -> Measurement:
         blank = Measurement(problem, config, catalog.instances(problem.key.op)[config.instance].source_hash(), stage)
+        case = workload.case(problem.m)
         try:
-            call = self._bind(problem, config, case)
-            call((workload or self._load(problem.key).random).weights)
+            self._bind(problem, config, case)(workload.weights)
         except CompileError as error:
-            return replace(blank, failure=str(error)), None
+            return replace(blank, failure=str(error))
         share = case.error()
-        if share > 1:
-            return replace(blank, error=share, failure=f"wrong result: {share:.3g} times the tolerance"), None
-        return replace(blank, error=share), call
+        return replace(
+            blank, error=share, failure=f"wrong result: {share:.3g} times the tolerance" if share > 1 else None
+        )
+
+    def _check_all(
+        self, problem: Problem[Key], configs: Sequence[Config], stage: Stage
+    ) -> tuple[list[Measurement], list[Batch]]:
+        """Each config's check, and a batch to time for each that passed."""
+        self.prepare(problem.key, configs)
+        operands, checks = self._load(problem.key), []
+        for config in configs:
+            if (problem.m, config) not in operands.checks:
+                operands.checks[problem.m, config] = self._check(problem, config, stage, operands.random)
+            checks.append(replace(operands.checks[problem.m, config], stage=stage))
+        case = operands.random.case(problem.m)
+        return checks, [self._batch(problem, self._bind(problem, c.config, case)) for c in checks if not c.failure]
 
     def _batch(self, problem: Problem[Key], call: Call) -> Batch:
         calls = [functools.partial(call, copy) for copy in self._load(problem.key).copies]
@@ -117,6 +127,7 @@ class _Operands:
 
     def __init__(self, key: Key, where: torch.device, watch: stopwatch.Stopwatch) -> None:
         self.key, self._where, self._stopwatch = key, where, watch
+        self.checks: dict[tuple[int, Config], Measurement] = {}
 
     @functools.cached_property
     def random(self) -> Workload:
@@ -132,5 +143,6 @@ class _Operands:
         return [weights.clone() for _ in range(stopwatch.copies_needed(self._stopwatch, weights.nbytes, most_calls))]
 
 
-def _rounded(samples: Iterable[float]) -> tuple[float, ...]:
-    return tuple(round(sample, 3) for sample in samples)
+def _timed(check: Measurement, samples: Iterable[float]) -> Measurement:
+    """A failed check leaves its samples unread."""
+    return check if check.failure else replace(check, samples_us=tuple(round(sample, 3) for sample in samples))

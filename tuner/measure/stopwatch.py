@@ -15,7 +15,7 @@ import torch
 from gemmtune.kernels.problem import Key, Problem, ceil_div
 
 CACHES_BETWEEN_USES = 4
-MOST_CALLS = 64
+MOST_CALLS = 32
 
 Batch = Sequence[Callable[[], object]]
 
@@ -35,7 +35,7 @@ def for_device(where: torch.device) -> Stopwatch:
     return GraphStopwatch(where) if where.type == "cuda" else HostStopwatch()
 
 
-def copies_needed(stopwatch: Stopwatch, weight_bytes: int, calls: int = MOST_CALLS) -> int:
+def copies_needed(stopwatch: Stopwatch, weight_bytes: int, calls: int) -> int:
     return min(calls, 1 + ceil_div(CACHES_BETWEEN_USES * stopwatch.cache_bytes, weight_bytes))
 
 
@@ -55,7 +55,7 @@ def interleave(stopwatch: Stopwatch, batches: Sequence[Batch], rounds: int) -> l
 class GraphStopwatch:
     """Replays CUDA graphs, as a server does, so the host's speed plays no part."""
 
-    SAMPLE_US = 300
+    SAMPLE_US = 250
 
     def __init__(self, where: torch.device) -> None:
         self._where, self._stream = where, torch.cuda.Stream(where)
@@ -71,13 +71,14 @@ class GraphStopwatch:
         return min(MOST_CALLS, ceil_div(self.SAMPLE_US, round(fastest_us)))
 
     def time(self, batches: Sequence[Batch], order: Sequence[int]) -> list[float]:
+        graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in order]
         with torch.cuda.device(self._where):
-            graphs = [self._capture(batch) for batch in batches]
-            for graph, batch in zip(graphs, batches, strict=True):
-                if len(batch) > 1:
-                    graph.replay()  # The first replay uploads the graph, which shows beside short calls.
-            spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in order]
             for index, (start, end) in zip(order, spans, strict=True):
+                if index not in graphs:  # Captured this late, so that the GPU meanwhile runs the samples before.
+                    graphs[index] = self._capture(batches[index])
+                    if len(batches[index]) > 1:
+                        graphs[index].replay()  # The first replay uploads the graph, which shows beside short calls.
                 self._flush.replay()  # It only reads, so no write-back is left for the sample to pay.
                 start.record()
                 graphs[index].replay()

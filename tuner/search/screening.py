@@ -1,6 +1,7 @@
 """Searches each M of one key for its fast configs."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,8 @@ from gemmtune.tuner.search.sampler import RankedSampler
 from gemmtune.tuner.search.space import Space
 
 SAMPLERS = ("ranker", "tpe", "random")
-ROUNDS = 4
+RANKER_ROUNDS, OTHER_ROUNDS = 2, 8
+CHUNK = 16  # configs that the worker gets at once
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,9 @@ class Screening:
         return [optuna.samplers.TPESampler(n_startup_trials=4, seed=seed) for seed in seeds]
 
     def _ask(self, studies: list[optuna.Study], budget: int) -> list[tuple[Problem[Key], Config, optuna.Trial]]:
+        share = math.ceil(budget / (RANKER_ROUNDS if self._ranker else OTHER_ROUNDS))
         wanted = [
-            0 if space.exhausted else min(math.ceil(budget / ROUNDS), budget - len(self._valid[problem]))
+            0 if space.exhausted else min(share, budget - len(self._valid[problem]))
             for problem, space in self._spaces.items()
         ]
         if self._ranker and any(wanted):
@@ -109,11 +112,12 @@ class Screening:
     def _measure(self, jobs: list[tuple[Problem[Key], Config]]) -> Iterator[Measurement]:
         for problem, config in jobs:
             self._worker.prepare(problem.key, [config])
-        for problem, config in jobs:
-            result = self._worker.screen(problem, config)
-            if not result.failure:
-                self._valid[problem].append(result)
-            yield result
+        for problem, group in itertools.groupby(jobs, lambda job: job[0]):
+            configs = [config for _, config in group]
+            for start in range(0, len(configs), CHUNK):
+                results = self._worker.screen(problem, configs[start : start + CHUNK])
+                self._valid[problem] += (result for result in results if not result.failure)
+                yield from results
 
 
 def observation(device: Device, measurement: Measurement) -> Observation:

@@ -1,8 +1,7 @@
 // A warp's share of the output, and how it reaches memory.
 //
-// The weights are the MMA's first operand, so its rows are output columns and its columns are tokens. A warp
-// owns STRIPS strips of 16 output columns, 64 columns apart. For every 8 tokens of a strip, a lane holds one
-// 2x2 patch:
+// The weights are the MMA's first operand, so its rows are output columns and its columns are tokens. A warp owns
+// STRIPS strips of 16 output columns, 64 columns apart. For every 8 tokens of a strip, a lane holds one 2x2 patch:
 //
 //                          column 2 * (lane / 4)    the next column
 //   token 2 * (lane % 4)            x                      z

@@ -1,5 +1,4 @@
-// Split-K inside a thread-block cluster, summed through distributed shared memory: no scratch, no second
-// launch.
+// Split-K inside a thread-block cluster, summed through distributed shared memory: no scratch, no second launch.
 #pragma once
 #include "accumulator.cuh"
 #include "sm90.cuh"
@@ -14,8 +13,7 @@ struct ClusterSchedule {
   DEVICE int divide(int small) const { return small * reciprocal >> 16; }
 };
 
-// Adds up a tile that is spread over the blocks of a cluster, and over TEAMS teams of warps in each, and
-// stores it.
+// Adds up a tile that is spread over the blocks of a cluster, and over TEAMS teams of warps in each, and stores it.
 //
 // A unit is one warp-wide patch. Units are dealt to the blocks round-robin; every warp sends its units to
 // their blocks' inboxes, and each block adds its own in a fixed order, which keeps equal calls bit-equal.
@@ -25,15 +23,13 @@ class ClusterSum {
 
  public:
   // `inbox` may be memory that the main loop used; `arrived` is a fresh barrier for one arrival.
-  static DEVICE void store(const Accumulator& sums, const ClusterSchedule& schedule, const Output& out,
-                           int token, int column, int warp, u32 inbox, Barrier arrived) {
+  static DEVICE void store(const Accumulator& sums, const ClusterSchedule& schedule, const Output& out, int token,
+                           int column, int warp, u32 inbox, Barrier arrived) {
     const int kbatch = schedule.kbatch, rank = cluster_rank(), parts = kbatch * TEAMS;
     const int patch_rows = min(PATCHES, (out.m - token + 7) / 8);
     const int own_units = schedule.divide(patch_rows * ROW_UNITS + kbatch - 1 - rank);
     const int part = rank * TEAMS + warp / TEAM_WARPS, member = warp % TEAM_WARPS;
-    const auto place = [&](int slot, int from) {
-      return inbox + (slot * parts + from) * UNIT_BYTES + lane_id() * 16;
-    };
+    const auto place = [&](int slot, int from) { return inbox + (slot * parts + from) * UNIT_BYTES + lane_id() * 16; };
 
     if (kbatch > 1) {
       if (threadIdx.x == 0) arrived.arrive_expecting(own_units * (parts - TEAMS) * UNIT_BYTES);

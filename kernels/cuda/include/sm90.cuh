@@ -27,12 +27,9 @@ struct Barrier {
   DEVICE void init(u32 arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
-  DEVICE void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
+  DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
   DEVICE void arrive_expecting(u32 bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
-                 : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
   DEVICE void wait(u32 parity) const {
     asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
@@ -43,9 +40,7 @@ struct Barrier {
 };
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-DEVICE void prefetch(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
+DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 DEVICE void copy_bulk(u32 target, const void* source, u32 bytes, Barrier done, u64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
@@ -74,8 +69,7 @@ DEVICE int cluster_rank() {
   asm("mov.u32 %0, %%cluster_ctaid.x;" : "=r"(v));
   return v;
 }
-// Waits for every thread of the cluster that has not exited. Relaxed, since a release would flush the SM's
-// writes.
+// Waits for every thread of the cluster that has not exited. Relaxed, since a release would flush the SM's writes.
 DEVICE void cluster_meet() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
@@ -86,12 +80,11 @@ DEVICE u32 address_in_block(u32 address, int rank) {
 }
 // Writes to the shared memory of block `rank`, and counts the bytes on that block's `done`.
 DEVICE void send(int rank, u32 address, float4 v, Barrier done) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-      :
-      : "r"(address_in_block(address, rank)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w),
-        "r"(address_in_block(done.address, rank))
-      : "memory");
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               :
+               : "r"(address_in_block(address, rank)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w),
+                 "r"(address_in_block(done.address, rank))
+               : "memory");
 }
 
 template <int COUNT>
@@ -122,8 +115,7 @@ template <int PENDING>
 DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
-// d[64 x BLOCK_M] += a[64 x 16] * b[16 x BLOCK_M]. The operand lists, whose length varies, come from
-// instance.cuh.
+// d[64 x BLOCK_M] += a[64 x 16] * b[16 x BLOCK_M]. The operand lists, whose length varies, come from instance.cuh.
 DEVICE void wgmma(float (&d)[BLOCK_M / 2], const u32 (&a)[4], u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE ".f32." PTX_HALF "." PTX_HALF " " WGMMA_OPERANDS
                ", 1, 1, 1, 0;"

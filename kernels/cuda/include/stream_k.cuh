@@ -4,8 +4,9 @@
 // `owner_steps` steps of K. The other blocks are helpers, and divide the tails of those tiles evenly:
 //
 //            k ->                        Owners walk K side by side, so L2 serves their activations together.
-//   tile 0   | owner 0      | 3 3 3 3 |  Helpers get a little less, so an owner normally finds their sums
-//   waiting. tile 1   | owner 1      | 3 3 4 4 | tile 2   | owner 2      | 4 4 4 4 |
+//   tile 0   | owner 0      | 3 3 3 3 |  Helpers get a little less, so an owner normally finds their sums waiting.
+//   tile 1   | owner 1      | 3 3 4 4 |
+//   tile 2   | owner 2      | 4 4 4 4 |
 #pragma once
 #include "accumulator.cuh"
 
@@ -23,12 +24,9 @@ struct StreamSchedule {
 
   DEVICE int tail_steps() const { return steps - owner_steps; }
   DEVICE int first_helper(int split_tile) const { return split_tile * tail_steps() / helper_steps; }
-  DEVICE int last_helper(int split_tile) const {
-    return ((split_tile + 1) * tail_steps() - 1) / helper_steps;
-  }
+  DEVICE int last_helper(int split_tile) const { return ((split_tile + 1) * tail_steps() - 1) / helper_steps; }
 
-  // Calls `work` on each segment of this block. There is one call site, so that the main loop is compiled
-  // once.
+  // Calls `work` on each segment of this block. There is one call site, so that the main loop is compiled once.
   template <typename Work>
   DEVICE void for_each(Work work) const {
     const int block = blockIdx.x, helper = block - split_tiles;
@@ -99,8 +97,7 @@ class PartialSums {
       each_patch([&](int s, int p) { sums.set(s, p, __ldcg(&owner->patches[s][p][lane_id()])); });
     }
     for (const Slot* part = helpers; part < helpers + helper_count * WARPS; part += WARPS)
-      each_patch(
-          [&](int s, int p) { sums.set(s, p, sums.get(s, p) + __ldcg(&part->patches[s][p][lane_id()])); });
+      each_patch([&](int s, int p) { sums.set(s, p, sums.get(s, p) + __ldcg(&part->patches[s][p][lane_id()])); });
     if (lane_id() <= helper_count) store_relaxed(lane_flag(), 0);
     return true;
   }
@@ -112,9 +109,7 @@ class PartialSums {
   }
 
   // Lane i looks after helper i's flag, and the lane after those after the owner's.
-  DEVICE u64* lane_flag() const {
-    return &(lane_id() < helper_count ? helpers + lane_id() * WARPS : owner)->flag;
-  }
+  DEVICE u64* lane_flag() const { return &(lane_id() < helper_count ? helpers + lane_id() * WARPS : owner)->flag; }
 
   DEVICE bool all_raised(int flags) const {
     const bool raised = lane_id() >= flags || load_acquire(lane_flag()) == RAISED;

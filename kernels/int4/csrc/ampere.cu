@@ -105,8 +105,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
       fill(step + STAGES - 1);
       multiply(sums, reading, warp);
     }
-    if (segment.split_tile < 0 ||
-        PartialSums(args.scratch, args.schedule, segment.split_tile, warp).complete(sums))
+    if (segment.split_tile < 0 || PartialSums(args.scratch, args.schedule, segment.split_tile, warp).complete(sums))
       sums.store(args.out, segment.token, column);
   });
 }

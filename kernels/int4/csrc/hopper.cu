@@ -1,9 +1,8 @@
 // out[M, N] = x[M, K] * dequantise(w[N, K])^T + bias on sm_90.
 //
-// The operands are swapped: weights are dequantised straight into wgmma's register operand, and tokens are
-// its N, so a few tokens waste little. One producer thread fills a ring of stages by TMA. The consumers form
-// TEAMS teams that take turns at the stages; each warpgroup of a team multiplies STRIPS weight tiles by all
-// BLOCK_M tokens.
+// The operands are swapped: weights are dequantised straight into wgmma's register operand, and tokens are its N,
+// so a few tokens waste little. One producer thread fills a ring of stages by TMA. The consumers form TEAMS teams
+// that take turns at the stages; each warpgroup of a team multiplies STRIPS weight tiles by all BLOCK_M tokens.
 #include "cluster_k.cuh"
 #include "stream_k.cuh"
 #include "tile.cuh"
@@ -78,8 +77,7 @@ DEVICE void produce(const Arguments& args, Ring ring) {
   });
 }
 
-// Multiplies this team's stages of a segment into `sums`. One batch of wgmmas runs while the next is
-// dequantised.
+// Multiplies this team's stages of a segment into `sums`. One batch of wgmmas runs while the next is dequantised.
 DEVICE void multiply(Accumulator& sums, Ring& ring, int steps, int member) {
   u32 operands[2][STRIPS][BATCH][4];
   Barrier previous = {0};
@@ -90,13 +88,11 @@ DEVICE void multiply(Accumulator& sums, Ring& ring, int steps, int member) {
     const u64 activations = swizzled_operand(ring.activations());
     UNROLL for (int k = 0; k < K_TILES; k++) {
       Strip strips[STRIPS];
-      UNROLL for (int s = 0; s < STRIPS; s++) strips[s].load(ring.weights(member / 4 * STRIPS + s, k),
-                                                             member % 4);
+      UNROLL for (int s = 0; s < STRIPS; s++) strips[s].load(ring.weights(member / 4 * STRIPS + s, k), member % 4);
 
       UNROLL for (int batch = 0; batch < TILE_MMAS / BATCH; batch++) {
         auto& a = operands[batch % 2];
-        wgmma_wait<1>();  // The batch that last read `a` is done, and with it, at batch 1, the previous
-                          // stage.
+        wgmma_wait<1>();  // The batch that last read `a` is done, and with it, at batch 1, the previous stage.
         if (k == 0 && batch == 1 && step > 0 && lane_id() == 0) previous.arrive();
         UNROLL for (int s = 0; s < STRIPS; s++) {
           UNROLL for (int i = 0; i < BATCH; i++) strips[s].dequantise(batch * BATCH + i, a[s][i]);
@@ -127,8 +123,7 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
     sums.start(args.out, column, segment.first + team == 0);
     multiply(sums, ring, segment.last - segment.first - team, member);
 #if STREAM_K
-    if (segment.split_tile >= 0 &&
-        !PartialSums(args.scratch, args.schedule, segment.split_tile, warp).complete(sums))
+    if (segment.split_tile >= 0 && !PartialSums(args.scratch, args.schedule, segment.split_tile, warp).complete(sums))
       return;
 #else
     if (TEAMS > 1 || args.schedule.kbatch > 1)

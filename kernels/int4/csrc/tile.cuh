@@ -49,8 +49,7 @@ class Strip {
     UNROLL for (int far = 0; far < 2; far++) {
       const u32 word = words[mma] >> far * 8;
       const u32 left = low_nibbles_minus(word, left_zero);
-      const u32 right =
-          BF16 ? low_nibbles_minus(word >> 4, right_zero) : high_nibbles_minus(word, right_zero);
+      const u32 right = BF16 ? low_nibbles_minus(word >> 4, right_zero) : high_nibbles_minus(word, right_zero);
       a[far * 2] = pair_multiply(left, repeat_first(scales[group]));
       a[far * 2 + 1] = pair_multiply(right, repeat_second(scales[group]));
     }

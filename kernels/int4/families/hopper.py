@@ -56,7 +56,7 @@ class HopperInstance(NvrtcInstance):
 
     @property
     def moves_registers(self) -> bool:
-        return self.even_registers < min(self.registers, self.most_registers)
+        return self.registers >= self.even_registers < self.most_registers
 
     @property
     def threads(self) -> int:

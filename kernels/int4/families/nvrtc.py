@@ -1,6 +1,7 @@
 """What the two CUDA C++ families share: compiling an instance, scheduling it and passing its arguments."""
 
 import functools
+import operator
 import struct
 from abc import abstractmethod
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import torch
 
 from gemmtune.kernels.cuda import compiler
 from gemmtune.kernels.cuda.schedule import ClusterSchedule, StreamSchedule
-from gemmtune.kernels.devices import describe
+from gemmtune.kernels.devices import allocator, describe
 from gemmtune.kernels.family import Footprint, Instance, Launch
 from gemmtune.kernels.int4.key import TILE_K, TILE_N, Int4Key
 from gemmtune.kernels.problem import Device, Problem, ceil_div
@@ -120,33 +121,37 @@ class NvrtcInstance(Instance[Int4Key]):
         return _build(self, key, device)
 
     def bind(self, problem: Problem[Int4Key], kbatch: int, where: torch.device) -> Launch:
-        from gemmtune.kernels.cuda.driver import Launcher
+        from gemmtune.kernels.cuda import driver
 
         key, device = problem.key, describe(where)
-        grid = self.grid(problem, kbatch, device)
-        run = Launcher(
-            self.cubin(key, device), where.index, grid.blocks, self.threads, self.shared_bytes(key), grid.cluster
+        blocks, cluster, scratch_bytes, schedule, _ = self.grid(problem, kbatch, device)
+        run = driver.launcher(
+            self.cubin(key, device), where.index, blocks, self.threads, self.shared_bytes(key), cluster
         )
         activations = self.describe_activations(problem, where.index)
-        schedule = struct.pack(f"{len(grid.schedule)}i", *grid.schedule).ljust(_SCHEDULE_BYTES, b"\0")
-        scratch_bytes, n_tiles, k_tiles, m, n = grid.scratch_bytes, key.n_tiles, key.k_tiles, problem.m, key.n
+        tail = struct.pack(f"{len(schedule)}i", *schedule).ljust(_SCHEDULE_BYTES, b"\0")
+        tiles, sizes, new_scratch = (
+            (key.n_tiles, key.k_tiles),
+            (problem.m, key.n),
+            allocator((scratch_bytes,), torch.uint8, where),
+        )
+
+        def pack(x: int, stride: int, w: int, bias: int, out: int, scratch: int) -> driver.Argument:
+            return driver.Argument(
+                activations(x, stride) + _ARGUMENTS.pack(scratch, w, *tiles, out, bias, *sizes) + tail
+            )
 
         def launch(x: torch.Tensor, stride: int, w: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
             # Scratch of its own makes a call safe beside any other, on any stream and in any graph.
-            scratch = w.new_empty(scratch_bytes) if scratch_bytes else None
-            rest = _ARGUMENTS.pack(
-                0 if scratch is None else scratch.data_ptr(),
-                w.data_ptr(),
-                n_tiles,
-                k_tiles,
-                out.data_ptr(),
-                0 if bias is None else bias.data_ptr(),
-                m,
-                n,
-            )
-            run(activations(x.data_ptr(), stride) + rest + schedule)
+            scratch = new_scratch() if scratch_bytes else None
+            bias_at, scratch_at = 0 if bias is None else bias.data_ptr(), 0 if scratch is None else scratch.data_ptr()
+            run(_memoised(pack, x.data_ptr(), stride, w.data_ptr(), bias_at, out.data_ptr(), scratch_at))
 
         return launch
+
+
+# torch's allocator hands out the same addresses again and again, so most calls find their argument ready.
+_memoised = functools.lru_cache(maxsize=1 << 14)(operator.call)
 
 
 @functools.lru_cache(maxsize=4096)

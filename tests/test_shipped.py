@@ -1,0 +1,27 @@
+"""The shipped data fits today's kernels. If not: python -m gemmtune.tuner.dev.regenerate"""
+
+from gemmtune.kernels import catalog
+from gemmtune.kernels.dispatch import Dispatcher, shipped_table
+from gemmtune.kernels.problem import Problem
+from gemmtune.tuner.dev.regenerate import shipped_keys
+from gemmtune.tuner.search import history
+from tests.samples import H100, H200
+
+
+def test_the_tables_cover_every_preset_with_measured_rows():
+    assert {entry.key for entry in shipped_table()} == set(shipped_keys())
+    assert all(row.timing for entry in shipped_table() for row in entry.rows)
+
+
+def test_every_shipped_row_is_current_and_served_by_default():
+    for entry in shipped_table():
+        for row in entry.rows:
+            assert row.source == catalog.instances(entry.key.op)[row.config.instance].source_hash()
+            for device in (H100, H200):
+                assert Dispatcher().resolve(Problem(entry.key, row.m_min), device) == row.config
+
+
+def test_the_history_names_only_instances_that_exist():
+    named = {(each.problem.key.op, each.config.instance) for each in history.read()}
+    assert len(named) > 100
+    assert [name for op, name in named if name not in catalog.instances(op)] == []
