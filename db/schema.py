@@ -1,4 +1,4 @@
-"""The tables. A change here needs a migration, and a new REVISION."""
+"""The tables. Times are in UTC. A change here needs a migration, and a new REVISION."""
 
 import sqlalchemy as sa
 
@@ -53,7 +53,7 @@ runs = sa.Table(
     metadata,
     _id(),
     *_required(sa.Text, "uuid"),
-    sa.Column("started_at", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("started_at", sa.DateTime, nullable=False),
     sa.UniqueConstraint("uuid", name="one_run"),
 )
 
@@ -71,8 +71,16 @@ measurements = sa.Table(
     sa.Index("measurements_of_key", "key_id", "environment_id"),
 )
 
-# One run's choice of rows for one key. Append-only too.
-selections = sa.Table("selections", metadata, _id(), *map(_reference, ("run", "environment", "key")))
+# One run's choice of rows for one key. A later run may be the one that accepts it.
+selections = sa.Table(
+    "selections",
+    metadata,
+    _id(),
+    *map(_reference, ("run", "environment", "key")),
+    sa.Column("accepted_by", sa.Text),  # a run's uuid
+    sa.Column("accepted_at", sa.DateTime),
+    sa.Index("selections_of_key", "key_id", "environment_id"),
+)
 
 selection_rows = sa.Table(
     "selection_rows",

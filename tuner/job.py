@@ -12,6 +12,7 @@ from rich.progress import Progress, TimeElapsedColumn
 
 from gemmtune.db import store
 from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
+from gemmtune.db.run import Run
 from gemmtune.kernels import catalog, devices
 from gemmtune.kernels.dispatch import Dispatcher
 from gemmtune.kernels.errors import InputError
@@ -83,7 +84,7 @@ def tune_keys(
     defaults: Table | None = None,
 ) -> list[Entry]:
     """Each key gets an equal share of the time that is left, and is accepted as soon as it is done."""
-    device, run = worker.environment.device, store.Run(database, worker.environment)
+    device, run = worker.environment.device, Run(database)
     recorder = RecordingWorker(worker)
     start = last_save = time.monotonic()
     ranker = trained_ranker(keys[0], device, strategy, database)
@@ -94,7 +95,7 @@ def tune_keys(
         nonlocal last_save
         bar.update(task, completed=len(entries) + share_done)
         if time.monotonic() - last_save > SAVE_INTERVAL_S:
-            run.record(recorder.take())
+            run.record(worker.environment, recorder.take())
             last_save = time.monotonic()
 
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
@@ -107,8 +108,8 @@ def tune_keys(
             try:
                 entry = tuner.tune(key, ms, known[0] if known else None, seconds, report)
             finally:
-                run.record(recorder.take())
-            run.accept(entry)
+                run.record(worker.environment, recorder.take())
+            run.accept(run.propose(entry))
             entries.append(entry)
         bar.update(task, completed=len(keys))
     if progress:

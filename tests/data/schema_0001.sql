@@ -72,7 +72,7 @@ CREATE TABLE runs (
 	PRIMARY KEY (id),
 	CONSTRAINT one_run UNIQUE (uuid)
 );
-INSERT INTO "runs" VALUES(1,'1c8d6ece-9823-4fcb-8e19-e37994d7b42f','2026-12-25 17:44:36.081501');
+INSERT INTO "runs" VALUES(1,'be830cda-cc7d-487d-b637-89630120328a','2026-12-25 17:53:25.946378');
 CREATE TABLE selection_rows (
 	selection_id INTEGER NOT NULL,
 	m_min INTEGER NOT NULL,
@@ -96,11 +96,14 @@ CREATE TABLE selections (
 	run_id INTEGER NOT NULL,
 	environment_id INTEGER NOT NULL,
 	key_id INTEGER NOT NULL,
+	accepted_by TEXT,
+	accepted_at DATETIME,
 	PRIMARY KEY (id),
 	FOREIGN KEY(run_id) REFERENCES runs (id),
 	FOREIGN KEY(environment_id) REFERENCES environments (id),
 	FOREIGN KEY(key_id) REFERENCES keys (id)
 );
-INSERT INTO "selections" VALUES(1,1,1,1);
+INSERT INTO "selections" VALUES(1,1,1,1,'be830cda-cc7d-487d-b637-89630120328a','2026-12-25 17:53:25.955527');
 CREATE INDEX measurements_of_key ON measurements (key_id, environment_id);
+CREATE INDEX selections_of_key ON selections (key_id, environment_id);
 COMMIT;

@@ -9,6 +9,7 @@ from alembic.migration import MigrationContext
 from gemmtune.db import best_config, measurements, schema, store
 from gemmtune.db.connection import Database
 from gemmtune.db.measurement import Measurement
+from gemmtune.db.run import Run
 from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.int4.key import Int4Key
 from gemmtune.kernels.problem import Config, Device, Problem
@@ -22,7 +23,8 @@ def path(tmp_path):
 
 def accept(path, *entries):
     for each in entries:
-        store.Run(Database(path, create=True), each.environment).accept(each)
+        run = Run(Database(path, create=True))
+        run.accept(run.propose(each))
 
 
 def execute(path, script):
@@ -73,12 +75,13 @@ def test_selectors_choose_among_several_answers(path):
 def test_every_measurement_is_kept_with_its_environment(path):
     hostile = "'); DROP TABLE measurements; --"
     problem = Problem(KEY, 16)
-    run = store.Run(Database(path, create=True), environment())
+    run = Run(Database(path, create=True))
     run.record(
+        environment(),
         [
             Measurement(problem, SMALL, "abc", "screen", (3, 2, 9)),
             Measurement(problem, LARGE, "abc", "screen", failure=hostile),
-        ]
+        ],
     )
     good, bad = measurements(path).to_dict("records")
     assert (good["time_us"], good["driver"], good["device"], good["dtype"], good["m"]) == (

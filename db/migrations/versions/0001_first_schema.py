@@ -38,7 +38,7 @@ def upgrade() -> None:
         "runs",
         sa.Column("id", sa.Integer, primary_key=True),
         sa.Column("uuid", sa.Text, nullable=False),
-        sa.Column("started_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("started_at", sa.DateTime, nullable=False),
         sa.UniqueConstraint("uuid", name="one_run"),
     )
     op.create_table(
@@ -54,7 +54,10 @@ def upgrade() -> None:
         sa.Column("failure", sa.Text),
     )
     op.create_index("measurements_of_key", "measurements", ["key_id", "environment_id"])
-    op.create_table("selections", *_identity())
+    op.create_table(
+        "selections", *_identity(), sa.Column("accepted_by", sa.Text), sa.Column("accepted_at", sa.DateTime)
+    )
+    op.create_index("selections_of_key", "selections", ["key_id", "environment_id"])
     op.create_table(
         "selection_rows",
         sa.Column("selection_id", sa.Integer, sa.ForeignKey("selections.id"), primary_key=True),
