@@ -48,7 +48,8 @@ def competitors(key: Key, device: Device, family: str | None = None) -> list[Ins
     return [each for each in instances(key.op).values() if each.family in names and not each.why_not(key, device)]
 
 
-def candidates(problem: Problem[Key], device: Device, family: str | None = None) -> dict[Config, Footprint]:
+@functools.lru_cache(maxsize=128)  # The search and the fallback rule ask for the same ones.
+def candidates(problem: Problem[Key], device: Device, family: str | None = None) -> Mapping[Config, Footprint]:
     """Every distinct valid config, less the M tiles that plainly cannot win."""
     available = competitors(problem.key, device, family)
     block_ms = {(each.family, each.block_m) for each in available}

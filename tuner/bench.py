@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmtune.kernels import devices, dispatch, registry
+from gemmtune.kernels import catalog, devices, dispatch, registry
 from gemmtune.kernels.problem import Config, Key, Problem
 from gemmtune.tuner.measure import stopwatch
 from gemmtune.tuner.measure.stopwatch import Batch, Stopwatch
@@ -62,6 +62,12 @@ def _bench_key(key: Key, ms: Sequence[int], where: torch.device, watch: Stopwatc
         name: [peer.copy() for _ in range(stopwatch.copies_needed(watch, peer.weight_bytes, most_calls))]
         for name, peer in peers.items()
     }
+    with catalog.compile_pool() as pool:  # A first call may compile for seconds.
+        firsts = [
+            (for_m, m) for m in ms for name, peer in peers.items() if m <= peer.largest_m for for_m in copies[name][0]
+        ]
+        for first in [pool.submit(_call_once, *each, where) for each in firsts]:
+            first.result()
     for m in ms:
         problem = Problem(key, m)
         arms: list[tuple[str, Batch]] = []
@@ -74,7 +80,13 @@ def _bench_key(key: Key, ms: Sequence[int], where: torch.device, watch: Stopwatc
         host = _host_times([batch[0] for _, batch in arms], where) if m == ms[0] and where.type == "cuda" else []
         names = [name for name, _ in arms]
         config = dispatch.current.resolve(problem, devices.describe(where))
-        yield Cell(problem, config, _best_variants(names, samples), _best_variants(names, host))
+        yield Cell(problem, config, best_variants(names, samples), best_variants(names, host))
+
+
+def _call_once(for_m: Callable[[int], Callable[[], object]], m: int, where: torch.device) -> None:
+    if where.type == "cuda":
+        torch.cuda.set_device(where)  # A new thread has no context yet.
+    for_m(m)()
 
 
 def _host_times(calls: Sequence[Callable[[], object]], where: torch.device) -> list[list[float]]:
@@ -89,7 +101,7 @@ def _host_times(calls: Sequence[Callable[[], object]], where: torch.device) -> l
     return samples
 
 
-def _best_variants(names: Sequence[str], samples: Sequence[Sequence[float]]) -> dict[str, float]:
+def best_variants(names: Sequence[str], samples: Sequence[Sequence[float]]) -> dict[str, float]:
     best: dict[str, float] = {}
     for name, median in zip(names, map(statistics.median, samples), strict=False):
         best[name] = round(min(median, best.get(name, median)), 2)

@@ -55,11 +55,12 @@ def peers(key: Int4Key, where: torch.device) -> Mapping[str, Peer]:
         layer.load_from_unquantized(dense)
         layer.transform()
 
-        def evicting(m: int) -> Callable[[], object]:
-            tuning = json.dumps({**get_heuristics_config(layer.humming_config, m), "evict_weights_first": True})
-            return functools.partial(layer, activations(m), tuning_config=tuning)
+        def tuned(m: int, **changes: bool) -> Callable[[], object]:
+            # Left to itself, Humming picks the same config, but first compiles those of every other M too.
+            (default,) = (each for low, high, each in get_heuristics_config(layer.humming_config) if low < m <= high)
+            return functools.partial(layer, activations(m), tuning_config=json.dumps(default | changes))
 
-        return [lambda m: functools.partial(layer, activations(m)), evicting]
+        return [tuned, functools.partial(tuned, evict_weights_first=True)]
 
     size, on_gpu = key.weight_bytes(), where.type == "cuda"
     found = {"gemmtune": Peer(ours, size), "floor": Peer(floor, size)}

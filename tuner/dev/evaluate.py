@@ -1,5 +1,6 @@
-"""Measures the tuner itself, for docs/performance.md: python -m gemmtune.tuner.dev.evaluate nights|search"""
+"""Figures for docs/performance.md: python -m gemmtune.tuner.dev.evaluate search|nights|model"""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,11 +11,14 @@ from pathlib import Path
 import torch
 import typer
 
-from gemmtune.kernels import devices, table_file
+from gemmtune.kernels import devices, dispatch, registry, table_file
 from gemmtune.kernels.fallback import fallbacks
 from gemmtune.kernels.problem import Problem
+from gemmtune.kernels.table import Table
+from gemmtune.tuner import bench
 from gemmtune.tuner.cli import display
 from gemmtune.tuner.job import trained_ranker
+from gemmtune.tuner.measure import stopwatch
 from gemmtune.tuner.measure.local import LocalWorker
 from gemmtune.tuner.regret import exhaustive_winner, mean_and_worst, regret
 from gemmtune.tuner.search.screening import Screening, Strategy
@@ -62,6 +66,34 @@ def nights(preset: str = "qwen2-72b", count: int = 2, keep: Path | None = None) 
             rows = {(e.key, row.m_min, row.m_max, row.config) for e in table_file.read(table) for row in e.rows}
             print(f"Night {night}: {seconds:.0f} s, {memory / 1e9:.1f} GB, {len(rows - last)} of {len(rows)} rows new")
             last = set(rows)
+
+
+@app.command()
+def model(preset: str = "llama-3.1-8b", layers: int = 32) -> None:
+    """One decode step's linear layers, with random weights, in one CUDA graph."""
+    where, keys = devices.find_device("cuda"), keys_for((), preset, "int4", {})
+    peers = [registry.operation(key.op).peers(key, where) for key in keys]
+    names = [name for name in ("gemmtune", "humming", "cublas") if name in peers[0]]
+    stacks = {name: [each[name].copy() for _ in range(layers) for each in peers] for name in names}
+    dispatchers = {"tuned": dispatch.current, "fallback": dispatch.Dispatcher(Table(), Table())}
+    watch = stopwatch.for_device(where)
+
+    def step(dispatcher: dispatch.Dispatcher, calls: stopwatch.Batch) -> None:
+        dispatch.current = dispatcher
+        for call in calls:
+            call()
+
+    for m in (1, 16, 64):
+        arms = [
+            (label, functools.partial(step, dispatcher, [for_m(m) for for_m in variant]))
+            for name, stack in stacks.items()
+            for variant in zip(*stack, strict=True)
+            for label, dispatcher in (dispatchers.items() if name == "gemmtune" else [(name, dispatchers["tuned"])])
+        ]
+        for _, call in arms:
+            call()
+        samples = stopwatch.interleave(watch, [[call] for _, call in arms], bench.ROUNDS)
+        print(f"Batch {m}, microseconds a step:", bench.best_variants([label for label, _ in arms], samples))
 
 
 def _watch(arguments: list[str], cache: str) -> tuple[float, int]:

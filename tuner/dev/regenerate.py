@@ -41,6 +41,7 @@ HISTORY_SHAPES = (
 )
 SMALL_MS, LARGE_MS = 7, 3  # rungs for each shape, up to 256 and above
 PROMISING, RANDOM = 48, 16  # configs for each M
+TRIALS = 8  # Half the default keeps the whole command under ten minutes.
 
 
 def measure_history(worker: Worker) -> Iterator[Observation]:
@@ -85,7 +86,9 @@ def shipped_keys() -> list[Key]:
 def tune_tables(worker: Worker) -> Table:
     with tempfile.TemporaryDirectory() as folder:
         database = Database(Path(folder) / "shipped.db", create=True)
-        job.tune_keys(shipped_keys(), LADDER, worker, database, Strategy(), progress=True, defaults=Table())
+        job.tune_keys(
+            shipped_keys(), LADDER, worker, database, Strategy(trials=TRIALS), progress=True, defaults=Table()
+        )
         return store.accepted_table(database)
 
 

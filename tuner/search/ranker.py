@@ -21,14 +21,19 @@ class Ranker:
         self._from_history = self._from_run = None
         if history:
             launches = launches_of(history)
-            self._from_history = self._fit(history, launches, self.prior(launches), max_iter=250, max_leaf_nodes=48)
+            log_times, cells = log_times_and_cells(history)
+            weights = closeness(log_times, cells)
+            errors = centred(log_times - self.prior(launches), cells, weights)
+            self._from_history = self._fit(launches, errors, weights, max_iter=250, max_leaf_nodes=48)
 
     def learn(self, run: Sequence[Observation]) -> None:
         """Replaces what was learnt from the run."""
         self._from_run = None
         if run:
             launches = launches_of(run)
-            self._from_run = self._fit(run, launches, self.prior(launches), max_iter=30, min_samples_leaf=5)
+            log_times, cells = log_times_and_cells(run)
+            errors = centred(log_times - self.prior(launches), cells, np.ones(len(run)))
+            self._from_run = self._fit(launches, errors, None, max_iter=30, min_samples_leaf=5)
 
     def prior(self, launches: Launches) -> Array:
         """The log time that was expected before this run."""
@@ -44,13 +49,11 @@ class Ranker:
             return np.asarray(trees.predict(self._features(launches)))
 
     def _fit(
-        self, observations: Sequence[Observation], launches: Launches, expected: Array, **size: int
+        self, launches: Launches, errors: Array, weights: Array | None, **size: int
     ) -> HistGradientBoostingRegressor:
-        log_times, cells = log_times_and_cells(observations)
-        weights = closeness(log_times, cells)
         trees = HistGradientBoostingRegressor(early_stopping=False, random_state=0, **size)
         with threadpool_limits(THREADS):
-            return trees.fit(self._features(launches), centred(log_times - expected, cells, weights), weights)
+            return trees.fit(self._features(launches), errors, weights)
 
     def _features(self, at: Launches) -> Array:
         time, m_blocks, steps = self._model.time_us(at), np.ceil(at.m / at.block_m), at.depth / at.block_k
