@@ -11,48 +11,70 @@ import sqlalchemy as sa
 from gemmtune.db import schema
 from gemmtune.kernels.errors import InputError
 
-Location = str | os.PathLike[str]
+Location = str | os.PathLike[str]  # an SQLite file, or an SQLAlchemy URL
 DEFAULT_LOCATION = "gemmtune.db"
 MIGRATIONS = Path(__file__).with_name("migrations")
 LOCK_WAIT_S = 60
 
+# Writers queue for one lock as they begin, so that a look-up and the insert after it cannot race with another's.
+_BEGIN_WRITING = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "SELECT pg_advisory_xact_lock(hashtext('gemmtune'))"}
+_BEGIN_READING = {"sqlite": "BEGIN", "postgresql": "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"}
+
+
+def is_url(location: Location) -> bool:
+    return isinstance(location, str) and "://" in location
+
+
+def sqlite_path(location: Location) -> Path | None:
+    if is_url(location) and (url := _parse(location)).get_backend_name() != "sqlite":
+        return None
+    return Path(url.database or "" if is_url(location) else location).expanduser().resolve()
+
 
 class Database:
-    """An SQLite file. Only `create` may bring one into being."""
+    """Only `create` may bring one into being. Its password appears in no message."""
 
     def __init__(self, location: Location, create: bool = False) -> None:
-        path = Path(location).expanduser()
-        self.name = str(path)
-        if not create and not path.exists():
+        path = sqlite_path(location)
+        url = _parse(location) if path is None else sa.URL.create("sqlite", database=str(path))
+        self.name = os.fspath(location) if path else url.set(query={}).render_as_string(hide_password=True)
+        if path and not create and not path.exists():
             raise FileNotFoundError(f"there is no database {self.name}; `gemmtune tune` makes one")
-        self._engine = _engine(path.resolve())
+        self._password = url.password
+        try:
+            self._engine = _engine(url)
+        except (ImportError, sa.exc.ArgumentError) as error:
+            raise InputError(f"there is no driver for the database {self.name}: {error}") from None
         with self.reading() as connection:
             revision = self._revision(connection, create)
         if revision != schema.REVISION:
             self._migrate(revision)
 
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
-        return self._transaction("BEGIN")
+        return self._transaction(_BEGIN_READING.get(self._engine.name))
 
     def writing(self) -> contextlib.AbstractContextManager[sa.Connection]:
-        # Writers queue for the lock at once. Taking it later would fail, rather than wait, behind another writer.
-        return self._transaction("BEGIN IMMEDIATE")
+        return self._transaction(_BEGIN_WRITING.get(self._engine.name))
 
     @contextlib.contextmanager
-    def _transaction(self, begin: str) -> Iterator[sa.Connection]:
+    def _transaction(self, begin: str | None) -> Iterator[sa.Connection]:
         try:
             with self._engine.begin() as connection:
-                connection.exec_driver_sql(begin)
+                if begin:
+                    connection.exec_driver_sql(begin)
                 yield connection
         except sa.exc.DBAPIError as error:
-            raise InputError(f"cannot use the database {self.name}: {error.orig}") from error
+            cause = str(error.orig).replace(self._password, "***") if self._password else error.orig
+            raise InputError(f"cannot use the database {self.name}: {cause}") from None
 
     def _revision(self, connection: sa.Connection, may_be_empty: bool) -> str | None:
         tables = sa.inspect(connection).get_table_names()
         if schema.VERSION_TABLE in tables:
             return connection.scalar(sa.select(sa.table(schema.VERSION_TABLE, sa.column("version_num"))))
-        if tables or not may_be_empty:
+        if tables:
             raise InputError(f"{self.name} is not a gemmtune database")
+        if not may_be_empty:
+            raise InputError(f"the database {self.name} is empty; `gemmtune tune` fills it")
         return None
 
     def _migrate(self, revision: str | None) -> None:
@@ -67,8 +89,21 @@ class Database:
             command.upgrade(settings, "head")
 
 
+def _parse(location: Location) -> sa.URL:
+    try:
+        url = sa.make_url(os.fspath(location))
+    except (sa.exc.ArgumentError, ValueError):
+        url = None
+    # An @ in the host is the tail of a password that was not escaped.
+    if url is None or "@" in f"{url.host}{url.host and url.database}":
+        raise InputError("the database's URL must be dialect://user:password@host/name, with any @ in it as %40")
+    return url
+
+
 @functools.lru_cache(maxsize=16)
-def _engine(path: Path) -> sa.Engine:
-    """Kept for its compiled statements. It holds no connection, so the file may be replaced at any time."""
+def _engine(url: sa.URL) -> sa.Engine:
+    if url.get_backend_name() != "sqlite":
+        return sa.create_engine(url, pool_pre_ping=True)
+    # Kept for its compiled statements. It holds no connection, so the file may be replaced at any time.
     options = {"timeout": LOCK_WAIT_S, "isolation_level": None}
-    return sa.create_engine(sa.URL.create("sqlite", database=str(path)), connect_args=options, poolclass=sa.NullPool)
+    return sa.create_engine(url, connect_args=options, poolclass=sa.NullPool)

@@ -61,14 +61,20 @@ def measurements(db: Location = DEFAULT_LOCATION) -> "pd.DataFrame":
     return pd.DataFrame(store.measurement_records(Database(db)))
 
 
-def select(db: Location, selectors: Mapping[str, FieldValue | None], shape: tuple[int, int] | None = None) -> Table:
-    """The accepted entries that match. A selector that is None matches anything."""
+def select(
+    db: Location,
+    selectors: Mapping[str, FieldValue | None],
+    shape: tuple[int, int] | None = None,
+    run: str | None = None,
+) -> Table:
+    """The entries in force, now or after a `run`, that match. A selector that is None matches anything."""
     known = {"op", "device"}.union(*(key_type.__match_args__ for key_type in KEY_TYPES.values()))
     if unknown := sorted(selectors.keys() - known):
         raise InputError(f"there is no selector {unknown[0]!r}; choose from {', '.join(sorted(known))}")
     wanted = {name: value for name, value in selectors.items() if value is not None}
     database = Database(db)
-    entries = [entry for entry in store.accepted_table(database, shape) if _matches(entry, wanted)]
+    table = store.accepted_table(database, shape) if run is None else store.table_after(database, run)
+    entries = [entry for entry in table if _matches(entry, wanted)]
     if not entries:
         what = " ".join([*(["{}x{}".format(*shape)] if shape else []), *(f"{a}={b}" for a, b in wanted.items())])
         raise NotTunedError(f"{database.name} has nothing tuned" + (f" for {what}" if what else ""))

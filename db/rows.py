@@ -60,6 +60,14 @@ def key_columns(key: Key) -> dict[str, object]:
     return {"n": key.n, "k": key.k, "op": key.op, "fields": json.dumps(key.fields, sort_keys=True)}
 
 
+def is_key(key: Key) -> sa.ColumnElement[bool]:
+    return sa.and_(*(schema.keys.c[name] == value for name, value in key_columns(key).items()))
+
+
+def is_device(device: Device) -> sa.ColumnElement[bool]:
+    return sa.and_(*(schema.devices.c[name] == value for name, value in dataclasses.asdict(device).items()))
+
+
 def key_id(connection: sa.Connection, key: Key) -> int:
     return find_or_add(connection, schema.keys, **key_columns(key))
 
@@ -71,7 +79,7 @@ def environment_id(connection: sa.Connection, environment: Environment) -> int:
 
 
 def add(connection: sa.Connection, table: sa.Table, **values: object) -> int:
-    return int(connection.execute(table.insert().values(**values).returning(table.c.id)).scalar_one())
+    return int(connection.execute(table.insert().values(**values)).inserted_primary_key[0])  # type: ignore[index]
 
 
 def find_or_add(connection: sa.Connection, table: sa.Table, **values: object) -> int:

@@ -53,6 +53,11 @@ class Run:
                 connection.execute(stamp.filter_by(id=selection_id))
                 put_in_force(connection, selection_id)
 
+    def reject(self, *selection_ids: int) -> None:
+        with self.database.writing() as connection:
+            chosen = schema.selections.c.id.in_(selection_ids)
+            connection.execute(schema.selections.update().where(chosen).values(rejected_at=_now()))
+
 
 def put_in_force(connection: sa.Connection, selection_id: int) -> None:
     selection = schema.selections.c

@@ -71,7 +71,7 @@ measurements = sa.Table(
     sa.Index("measurements_of_key", "key_id", "environment_id"),
 )
 
-# One run's choice of rows for one key. A later run may be the one that accepts it.
+# One run's choice of rows for one key. It is pending until that run or a later one accepts or rejects it.
 selections = sa.Table(
     "selections",
     metadata,
@@ -79,6 +79,7 @@ selections = sa.Table(
     *map(_reference, ("run", "environment", "key")),
     sa.Column("accepted_by", sa.Text),  # a run's uuid
     sa.Column("accepted_at", sa.DateTime),
+    sa.Column("rejected_at", sa.DateTime),
     sa.Index("selections_of_key", "key_id", "environment_id"),
 )
 

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from gemmtune.db import rows, schema
 from gemmtune.db.connection import Database
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.problem import Config, Device, Key, Problem
+from gemmtune.kernels.problem import Config, Device, Environment, Key, Problem
 from gemmtune.kernels.table import Entry, Table
 
 
@@ -36,6 +36,39 @@ def accepted_table(database: Database, shape: tuple[int, int] | None = None) -> 
         in_force = in_force.join(schema.keys).where(schema.keys.c.n == shape[0], schema.keys.c.k == shape[1])
     with database.reading() as connection:
         return Table(rows.entries(connection, in_force).values())
+
+
+def pending(database: Database, environment: Environment, key: Key) -> tuple[int, Entry] | None:
+    """The key's last selection on this device with its id, if it was made in this environment and awaits the gate."""
+    selection = schema.selections.c
+    query = (
+        sa.select(selection.id, selection.accepted_at, selection.rejected_at)
+        .select_from(rows.with_context(schema.selections))
+        .where(rows.is_key(key), rows.is_device(environment.device))
+        .order_by(selection.id.desc())
+        .limit(1)
+    )
+    with database.reading() as connection:
+        last = connection.execute(query).first()
+        if last is None or last.accepted_at or last.rejected_at:
+            return None
+        entry = rows.entries(connection, [last.id])[last.id]
+    return (last.id, entry) if entry.environment == environment else None
+
+
+def standing_failures(database: Database, environment: Environment, key: Key) -> set[tuple[Config, str]]:
+    """The configs whose last measurement on this key in this environment failed, each with its source hash."""
+    table, software = schema.measurements.c, schema.environments.c["driver", "compiler", "torch"]
+    query = (
+        sa.select(table.instance, table.kbatch, table.source)
+        .select_from(rows.with_context(schema.measurements))
+        .where(rows.is_key(key), rows.is_device(environment.device))
+        .where(*(column == getattr(environment, column.name) for column in software))
+        .group_by(table.instance, table.kbatch, table.source)
+        .having(sa.func.max(sa.case((table.failure.is_not(None), table.id))) == sa.func.max(table.id))
+    )
+    with database.reading() as connection:
+        return {(Config(instance, kbatch), source) for instance, kbatch, source in connection.execute(query)}
 
 
 def acceptances(database: Database) -> list[Acceptance]:

@@ -25,6 +25,10 @@ def families(op: str, device: Device) -> Mapping[str, Family[Any]]:
     return {family.name: family for family in registry.operation(op).families if family.runs_on(device)}
 
 
+def source_hash(key: Key, config: Config) -> str:
+    return instances(key.op)[config.instance].source_hash()
+
+
 def why_not(config: Config, key: Key, device: Device) -> str | None:
     """Why `config` cannot run `key` on `device`, if so."""
     instance = instances(key.op).get(config.instance)

@@ -45,6 +45,7 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, where: torch.device) -
     return lambda: here(shape, strides, dtype) if current() == index else anywhere()
 
 
+@functools.cache
 def environment(where: torch.device) -> Environment:
     device = describe(where)
     if device.capability:

@@ -5,18 +5,18 @@ import os
 import warnings
 from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from gemmtune.kernels import catalog, table_file
-from gemmtune.kernels.devices import describe
+from gemmtune.kernels import catalog, devices, table_file
 from gemmtune.kernels.errors import CompileError, InputError
 from gemmtune.kernels.fallback import fallbacks
 from gemmtune.kernels.family import Launch
 from gemmtune.kernels.ladder import LADDER, LARGEST_M
 from gemmtune.kernels.problem import Config, Device, Key, Problem
-from gemmtune.kernels.table import Table
+from gemmtune.kernels.table import Entry, Table
+from gemmtune.kernels.traffic import Recorder
 
 SHIPPED_TABLE = Path(__file__).with_name("data") / "tables.json"
 MOST_PLANS = 1 << 15
@@ -27,11 +27,17 @@ def shipped_table() -> Table:
     return table_file.read(SHIPPED_TABLE)
 
 
+class _Choice(NamedTuple):
+    config: Config
+    entry: Entry | None = None
+    is_shipped: bool = False
+
+
 class Dispatcher:
     def __init__(self, table: Table | None = None, shipped: Table | None = None) -> None:
         """By default the tables are the one that GEMMTUNE_TABLE names and the package's own, read on first use."""
         self._table, self._shipped = table, shipped
-        self._warned: set[str] = set()
+        self._warned: set[Hashable] = set()
         # Each operation's function keeps here what it has worked out for the signature of a call.
         self.plans: dict[Hashable, Any] = {}
 
@@ -43,11 +49,13 @@ class Dispatcher:
         return self._table, shipped_table() if self._shipped is None else self._shipped
 
     def resolve(self, problem: Problem[Key], device: Device) -> Config:
-        return next(self._choices(problem, device))
+        return next(self._choices(problem, device)).config
 
-    def bind(self, problem: Problem[Key], where: torch.device, config: Config | None = None) -> Launch:
+    def bind(
+        self, problem: Problem[Key], where: torch.device, config: Config | None = None, recorded: bool = True
+    ) -> Launch:
         """Compiles if need be. A config that the caller names is used or refused, never replaced."""
-        device, instances = describe(where), catalog.instances(problem.key.op)
+        device, instances = devices.describe(where), catalog.instances(problem.key.op)
         if problem.m > LARGEST_M:
             raise InputError(f"M may be at most {LARGEST_M}, not {problem.m}")
         if config is not None:
@@ -56,9 +64,15 @@ class Dispatcher:
             return instances[config.instance].bind(problem, config.kbatch, where)
         for choice in self._choices(problem, device):
             try:
-                return instances[choice.instance].bind(problem, choice.kbatch, where)
+                launch = instances[choice.config.instance].bind(problem, choice.config.kbatch, where)
             except CompileError as error:
-                self._warn_once(choice, str(error))
+                self._warn_of_unusable(choice.config, str(error))
+                continue
+            self._warn_if_stale(choice, problem.m, where)
+            if recorded and (path := os.environ.get("GEMMTUNE_RECORD")):  # When off, no call pays for it.
+                is_tuned = bool(choice.entry and choice.entry.row(problem.m).timing)
+                return _recorder(path).counting(launch, problem, is_tuned, where.type == "cuda")
+            return launch
         raise CompileError(f"no instance for {problem.key} compiles on {device.name}")
 
     def remember(self, signature: Hashable, plan: object) -> None:
@@ -71,20 +85,42 @@ class Dispatcher:
         entries = (entry for table in self.tables for entry in table.entries_for(key, device))
         return {*LADDER, *(row.m_max for entry in entries for row in entry.rows if row.m_max is not None)}
 
-    def _choices(self, problem: Problem[Key], device: Device) -> Iterator[Config]:
-        for table in self.tables:
+    def _choices(self, problem: Problem[Key], device: Device) -> Iterator[_Choice]:
+        for table, is_shipped in zip(self.tables, (False, True), strict=True):
             for entry in table.entries_for(problem.key, device):
                 config = entry.row(problem.m).config
                 if reason := catalog.why_not(config, problem.key, device):
-                    self._warn_once(config, reason)
+                    self._warn_of_unusable(config, reason)
                 else:
-                    yield config
-        yield from fallbacks(problem, device)
+                    yield _Choice(config, entry, is_shipped)
+        yield from map(_Choice, fallbacks(problem, device))
 
-    def _warn_once(self, config: Config, reason: str) -> None:
-        if config.instance not in self._warned:
-            self._warned.add(config.instance)
-            warnings.warn(f"gemmtune cannot use {config}: {reason}. It falls back; tune again.", stacklevel=2)
+    def _warn_if_stale(self, choice: _Choice, m: int, where: torch.device) -> None:
+        if choice.entry is None:
+            return
+        then, now, row = choice.entry.environment, devices.environment(where), choice.entry.row(m)
+        changes = {
+            "kernel source": row.source not in ("", catalog.source_hash(choice.entry.key, row.config)),
+            # Hardly anyone has the very driver that the shipped tables were tuned on.
+            "driver": then.driver != now.driver and not choice.is_shipped,
+            "compiler": then.compiler != now.compiler and not choice.is_shipped,
+        }
+        if changed := " and ".join(name for name, differs in changes.items() if differs):
+            whose = "gemmtune's shipped" if choice.is_shipped else "Your gemmtune"
+            self._warn_once(whose, f"{whose} table was tuned with another {changed}. It still works; tune again.")
+
+    def _warn_of_unusable(self, config: Config, reason: str) -> None:
+        self._warn_once(config.instance, f"gemmtune cannot use {config}: {reason}. It falls back; tune again.")
+
+    def _warn_once(self, topic: Hashable, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=1)
+
+
+@functools.cache
+def _recorder(path: str) -> Recorder:
+    return Recorder(Path(path))
 
 
 current = Dispatcher()

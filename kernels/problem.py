@@ -42,6 +42,11 @@ class Problem(Generic[KeyT]):
     key: KeyT
     m: int
 
+    @property
+    def roofline_us(self) -> float:
+        """About the least that an H100 takes. It only sizes samples and weighs problems against each other."""
+        return 3 + max(self.key.traffic_bytes(self.m) / 3e6, self.key.flops(self.m) / 7e8)
+
     def __str__(self) -> str:
         return f"{self.key} M={self.m}"
 

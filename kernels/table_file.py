@@ -23,6 +23,10 @@ def dumps(table: Table) -> str:
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{entries}\n]}}\n'
 
 
+class NewerTableError(InputError):
+    """A table that a later release wrote."""
+
+
 def read(path: Path) -> Table:
     with path.open("rb") as file:
         content = file.read((LARGEST_FILE_MB << 20) + 1)
@@ -31,7 +35,7 @@ def read(path: Path) -> Table:
             raise InputError(f"a table may have at most {LARGEST_FILE_MB} MB")
         return _parse(json.loads(content))
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}") from None
 
@@ -58,7 +62,7 @@ def _parse(document: object) -> Table:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError("this is not a gemmtune table")
     if _get(document, "version", int) > VERSION:
-        raise InputError(f"the table has version {document['version']}, newer than this gemmtune reads; upgrade it")
+        raise NewerTableError(f"the table has version {document['version']}, newer than this gemmtune reads; upgrade it")
     entries = []
     for number, fields in enumerate(_objects(document, "entries"), 1):
         try:

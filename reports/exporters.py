@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from gemmtune.db import query
-from gemmtune.db.connection import DEFAULT_LOCATION, Location
+from gemmtune.db.connection import DEFAULT_LOCATION, Location, sqlite_path
 from gemmtune.kernels import table_file
 from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.files import write_atomically
@@ -20,18 +20,20 @@ def export(
     output: str | os.PathLike[str] | None = None,
     db: Location = DEFAULT_LOCATION,
     format: str | None = None,
+    run: str | None = None,
     **selectors: FieldValue | None,
 ) -> str:
     """The accepted rows as text, which also replaces `output`, if given, atomically.
 
-    The format is `format`, else the one that `output`'s suffix names, else JSON. The selectors are `best_config`'s.
+    The format is `format`, else the one that `output`'s suffix names, else JSON. With `run`, the rows are
+    those in force when that run ended. The selectors are `best_config`'s.
     """
     path = None if output is None else checked_output(output, db)
     suffix = path.suffix[1:].lower() if path else ""
     name = format or (suffix if suffix in FORMATS else "json")
     if name not in FORMATS:
         raise InputError(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
-    text = FORMATS[name](query.select(db, selectors))
+    text = FORMATS[name](query.select(db, selectors, run=run))
     if path:
         write_atomically(path, text.encode())
     return text
@@ -40,10 +42,16 @@ def export(
 def checked_output(output: str | os.PathLike[str], db: Location) -> Path:
     """Refuses a path that cannot or must not be replaced, before any work is spent on it."""
     path = Path(output).expanduser()
-    if path.resolve() == Path(db).expanduser().resolve():
+    if path.resolve() == sqlite_path(db):
         raise InputError(f"the output {path} would overwrite the database")
     if path.exists() and not path.is_file():
         raise InputError(f"the output {path} is not a regular file")
-    if not os.access(path.resolve().parent, os.W_OK | os.X_OK):
+    try:
+        table_file.read(path)
+    except table_file.NewerTableError:
+        raise
+    except (InputError, OSError):
+        pass  # Anything else may be replaced.
+    if not os.access(path.parent, os.W_OK | os.X_OK):
         raise InputError(f"the folder of the output {path} does not exist or cannot be written")
     return path

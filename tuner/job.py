@@ -1,5 +1,6 @@
 """`tune`: everything that `gemmtune tune` does."""
 
+import collections
 import math
 import os
 import sys
@@ -7,35 +8,32 @@ import time
 from collections.abc import Iterable, Sequence
 
 import torch
-from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
 
-from gemmtune.db import store
 from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
 from gemmtune.db.run import Run
-from gemmtune.kernels import catalog, devices
-from gemmtune.kernels.dispatch import Dispatcher
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.ladder import LADDER
-from gemmtune.kernels.problem import Device, FieldValue, Key
-from gemmtune.kernels.table import Entry, Table
+from gemmtune.kernels import catalog
+from gemmtune.kernels.errors import InputError, TuningError
+from gemmtune.kernels.problem import FieldValue
+from gemmtune.kernels.table import Entry
 from gemmtune.reports.exporters import checked_output, export
-from gemmtune.tuner.measure.local import LocalWorker
-from gemmtune.tuner.measure.worker import RecordingWorker, Worker
-from gemmtune.tuner.search import history
-from gemmtune.tuner.search.ranker import Ranker
+from gemmtune.tuner import plan
+from gemmtune.tuner.campaign import Campaign
+from gemmtune.tuner.measure import fleet
+from gemmtune.tuner.measure.recording import RecordingWorker
+from gemmtune.tuner.request import Request
 from gemmtune.tuner.search.screening import Strategy
-from gemmtune.tuner.shapes import DEMO_MS, Shape, keys_for, parse_ms
-from gemmtune.tuner.tuning import Tuner
+from gemmtune.tuner.shapes import Shape
 
-RECENT_MEASUREMENTS = 20_000
-SAVE_INTERVAL_S = 2
+Source = str | os.PathLike[str]
 
 
 def tune(
     shapes: Iterable[Shape | str] = (),
     *,
     preset: str | None = None,
+    sources: Source | Iterable[Source] = (),
+    tp: str | Iterable[int] | None = None,
+    fused: bool = True,
     m: str | Iterable[int] | None = None,
     op: str = "int4",
     sampler: str = "ranker",
@@ -43,7 +41,8 @@ def tune(
     exhaustive: bool = False,
     time_budget: float | None = None,
     family: str | None = None,
-    device: str | torch.device | None = None,
+    retry_failed: bool = False,
+    device: str | torch.device | Iterable[str | torch.device] = (),
     db: Location = DEFAULT_LOCATION,
     output: str | os.PathLike[str] | None = None,
     progress: bool = False,
@@ -51,86 +50,42 @@ def tune(
 ) -> list[Entry]:
     """Tunes (N, K) shapes, stores the results in `db`, and exports all that it then holds to `output`.
 
-    The arguments are the options of `gemmtune tune`. `fields` are the key's: for int4, `dtype`, `group_size` and
-    `zero_points`. Returns an entry for each shape.
+    The arguments are the options of `gemmtune tune`, with `sources` for `--shapes`. `fields` are the key's: for int4,
+    `dtype`, `group_size` and `zero_points`. Returns an entry for each key and kind of device.
     """
-    start = time.monotonic()
-    keys = keys_for([shapes] if isinstance(shapes, str) else shapes, preset, op, fields)
-    ms = parse_ms(m if m is not None else DEMO_MS if preset == "demo" else LADDER)
-    strategy = Strategy(sampler, None if exhaustive else trials, family)
     if time_budget is not None and not time_budget > 0:
         raise InputError(f"the time budget must be more than 0 seconds, not {time_budget}")
-    where = devices.find_device(device)
-    catalog.competitors(keys[0], devices.describe(where), family)  # Refuses an unknown family.
+    deadline = time.monotonic() + (time_budget or math.inf)
+    files = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    named = [shapes] if isinstance(shapes, str) else list(shapes)
+    cells = Request(preset, named, files, tp, fused, m, op, fields).cells()
+    strategy = Strategy(sampler, None if exhaustive else trials, family)
     if output is not None:
         checked_output(output, db)
+    links = fleet.local_links([device] if isinstance(device, str | torch.device) else list(device))
+    for link in links:
+        catalog.competitors(cells[0].problem.key, link.environment.device, family)  # Refuses an unknown family.
 
-    database = Database(db, create=True)
-    with LocalWorker(where) as worker:
-        entries = tune_keys(keys, ms, worker, database, strategy, start + (time_budget or math.inf), progress)
-    if output is not None:
-        export(output, db)
-    return entries
-
-
-def tune_keys(
-    keys: Sequence[Key],
-    ms: Sequence[int],
-    worker: Worker,
-    database: Database,
-    strategy: Strategy,
-    deadline: float = math.inf,
-    progress: bool = False,
-    defaults: Table | None = None,
-) -> list[Entry]:
-    """Each key gets an equal share of the time that is left, and is accepted as soon as it is done."""
-    device, run = worker.environment.device, Run(database)
-    recorder = RecordingWorker(worker)
-    start = last_save = time.monotonic()
-    ranker = trained_ranker(keys[0], device, strategy, database)
-    tuner = Tuner(recorder, strategy, ranker, Dispatcher(Table(), defaults))
-    entries: list[Entry] = []
-
-    def report(share_done: float) -> None:
-        nonlocal last_save
-        bar.update(task, completed=len(entries) + share_done)
-        if time.monotonic() - last_save > SAVE_INTERVAL_S:
-            run.record(worker.environment, recorder.take())
-            last_save = time.monotonic()
-
-    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), disable=not progress, refresh_per_second=2) as bar:
-        task = bar.add_task("", total=len(keys))
-        for key in keys:
-            bar.update(task, description=f"{key.n}x{key.k}")
-            known = store.accepted_table(database, (key.n, key.k)).entries_for(key, device)
-            seconds = (deadline - time.monotonic()) / (len(keys) - len(entries))
-            try:
-                entry = tuner.tune(key, ms, known[0] if known else None, seconds, report)
-            finally:
-                run.record(worker.environment, recorder.take())
-            run.accept(run.propose(entry))
-            entries.append(entry)
-        bar.update(task, completed=len(keys))
+    campaign = Campaign(Run(Database(db, create=True)), strategy, accepts=True, deadline=deadline)
+    with fleet.supervised(links) as crews:
+        tiers = plan.tiers(cells, has_budget=time_budget is not None)
+        workers = campaign.conduct(crews, dict.fromkeys(crews, tiers), retry_failed, progress)
     if progress:
-        planning = time.monotonic() - start - sum(recorder.seconds.values())
-        stages = ", ".join(f"{stage} {seconds:.0f} s" for stage, seconds in recorder.seconds.items())
-        print(f"Time spent: {stages}, planning and storing {planning:.0f} s", file=sys.stderr)
-    return entries
+        print(
+            _account(workers, len({cell.problem.key for cell in cells}) * len(crews) - len(campaign.entries)),
+            file=sys.stderr,
+        )
+    if output is not None and campaign.entries:
+        export(output, db)
+    if campaign.errors:
+        raise TuningError("; ".join(dict.fromkeys(campaign.errors)))
+    return list(campaign.entries.values())
 
 
-def trained_ranker(key: Key, device: Device, strategy: Strategy, database: Database | None = None) -> Ranker | None:
-    """A ranker trained on all history of the competing families; None if there is none, or it is not wanted."""
-    if strategy.sampler != "ranker" or strategy.trials is None:
-        return None
-    instances = catalog.instances(key.op)
-    families = {instance.family for instance in catalog.competitors(key, device, strategy.family)}
-    recent = store.recent_observations(database, key.op, RECENT_MEASUREMENTS) if database else []
-    useful = [
-        each
-        for each in (*history.read(), *recent)
-        if each.problem.key.op == key.op
-        and each.config.instance in instances
-        and instances[each.config.instance].family in families
-    ]
-    return Ranker(useful) if useful else None
+def _account(workers: Sequence[RecordingWorker], left_out: int) -> str:
+    seconds: dict[str, float] = collections.defaultdict(float)
+    for stage, spent in (item for worker in workers for item in worker.seconds.items()):
+        seconds[stage] += spent
+    lines = ["Time in the workers: " + ", ".join(f"{stage} {spent:.0f} s" for stage, spent in seconds.items())]
+    lines += (f"Failed: {each.config} at {each.problem}: {each.failure}" for w in workers for each in w.failures)
+    return "\n".join(lines + [f"{left_out} shapes were not tuned"] * (left_out > 0))

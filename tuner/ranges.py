@@ -13,7 +13,7 @@ from gemmtune.tuner.selection import TIE, Race, Winner
 
 
 def make_row(key: Key, m_min: int, m_max: int | None, config: Config, timing: Timing | None = None) -> Row:
-    return Row(m_min, m_max, config, catalog.instances(key.op)[config.instance].source_hash(), timing)
+    return Row(m_min, m_max, config, catalog.source_hash(key, config), timing)
 
 
 def winners_rows(key: Key, winners: Sequence[Winner], worker: Worker, previous: Entry | None) -> list[Row]:

@@ -40,7 +40,15 @@ class Race:
         self.problem = problem
         results = worker.race(problem, list(dict.fromkeys(configs)))
         self.finishers = {each.config: each for each in results if not each.failure}
-        self._failures = [f"{each.config}: {each.failure}" for each in results if each.failure]
+        self._failures = {each.config: each.failure for each in results if each.failure}
+
+    @property
+    def anchor_us(self) -> float:
+        return self.finishers[self.fastest()].anchor_us or math.nan
+
+    def require(self, config: Config) -> None:
+        if config not in self.finishers:
+            raise TuningError(f"{config} fails at {self.problem}: {self._failures[config]}")
 
     def time(self, config: Config) -> Interval:
         return Interval.of(self.finishers[config].samples_us)
@@ -52,7 +60,8 @@ class Race:
 
     def fastest(self) -> Config:
         if not self.finishers:
-            raise TuningError(f"no config gives a right result for {self.problem}. {'; '.join(self._failures[:1])}")
+            config, failure = list(self._failures.items())[-1]
+            raise TuningError(f"no config gives a right result for {self.problem}; {config}: {failure}")
         return min(self.finishers, key=lambda config: self.time(config).mean)
 
     def ties(self, config: Config, other: Config) -> bool:
@@ -61,7 +70,7 @@ class Race:
 
     def disqualify(self, config: Config, reason: str) -> None:
         del self.finishers[config]
-        self._failures.insert(0, f"{config}: {reason}")
+        self._failures[config] = reason
 
 
 @dataclass(frozen=True)
@@ -98,15 +107,13 @@ class Judge:
             race.disqualify(config, failure)
         fallback = finalists.fallback if finalists.fallback in race.finishers else config
         low, mean, high = race.time(config)
-        times = (
-            round(us, 2) for us in (mean, low, high, race.time(fallback).mean, race.finishers[config].anchor_us or 0)
-        )
+        times = (round(us, 2) for us in (mean, low, high, race.time(fallback).mean, race.anchor_us))
         return Winner(problem.m, config, Timing(problem.m, *times), config == finalists.incumbent)
 
     def _audit(self, problem: Problem[Key], config: Config) -> str | None:
         if config not in self._audits:
             ragged = Problem(problem.key, problem.m - (problem.m % 8 == 0))
-            self._audits[config] = self._worker.audit(ragged, config).failure
+            self._audits[config] = self._worker.audit(ragged, [config])[0].failure
         return self._audits[config]
 
 

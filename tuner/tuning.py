@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gemmtune.kernels import catalog
 from gemmtune.kernels.dispatch import Dispatcher
+from gemmtune.kernels.errors import TuningError
 from gemmtune.kernels.fallback import fallbacks
-from gemmtune.kernels.problem import Config, Key, Problem
+from gemmtune.kernels.problem import Config, Environment, Key, Problem
 from gemmtune.kernels.table import Entry, Row
 from gemmtune.tuner import ranges
 from gemmtune.tuner.measure.worker import Worker
@@ -27,6 +28,7 @@ class Tuner:
     ranker: Ranker | None
     # What serves a problem that the user has not tuned. It always races, so that tuning cannot do worse.
     defaults: Dispatcher
+    has_failed: Callable[[Key, Config], bool] = lambda key, config: False
 
     def tune(
         self,
@@ -45,7 +47,7 @@ class Tuner:
                 break
 
         entrants = [self._finalists(each, screening.fastest(each, CHALLENGERS), previous) for each in problems]
-        self.worker.prepare(key, (config for finalists in entrants for config in finalists))
+        self.worker.prepare(key, [config for finalists in entrants for config in finalists])
         judge, winners = Judge(self.worker), list[Winner]()
         for problem, finalists in zip(problems, entrants, strict=True):
             winners.append(judge.choose(problem, replace(finalists, neighbour=winners[-1].config if winners else None)))
@@ -55,14 +57,16 @@ class Tuner:
 
         tuned = ranges.winners_rows(key, winners, self.worker, previous)
         rows = ranges.overlay(self._default_rows(key), self._kept_rows(previous) if previous else (), tuned)
-        return Entry(self.worker.environment, key, rows)
+        return Entry(self.worker.environment, key, ranges.overlay(rows, self._stand_ins(key, rows)))
 
     def _finalists(self, problem: Problem[Key], fastest: list[Config], previous: Entry | None) -> Finalists:
         device, key = self.worker.environment.device, problem.key
         fallback, row = fallbacks(problem, device, self.strategy.family)[0], previous and previous.row(problem.m)
         known = [self.defaults.resolve(problem, device), *([row.config] if row else [])]
         known = [config for config in known if self._competes(config, key)]
-        is_incumbent = previous and row and row.config in known and self._still_holds(previous, row)
+        is_incumbent = (
+            previous and row and row.config in known and not why_stale(previous, row, self.worker.environment)
+        )
         return Finalists([*fastest, *known], fallback, row.config if row and is_incumbent else None)
 
     def _competes(self, config: Config, key: Key) -> bool:
@@ -70,19 +74,25 @@ class Tuner:
         field = catalog.competitors(key, device, self.strategy.family)
         return not catalog.why_not(config, key, device) and catalog.instances(key.op)[config.instance] in field
 
-    def _still_holds(self, previous: Entry, row: Row) -> bool:
-        """Whether a row was measured, in this environment and on this source."""
-        source = catalog.instances(previous.key.op)[row.config.instance].source_hash()
-        return bool(row.timing) and (previous.environment, row.source) == (self.worker.environment, source)
-
     def _kept_rows(self, previous: Entry) -> list[Row]:
         """A stale row keeps its config, still the best guess, and loses its times."""
         key, device = previous.key, self.worker.environment.device
         runnable = (row for row in previous.rows if not catalog.why_not(row.config, key, device))
         return [
-            row if self._still_holds(previous, row) else ranges.make_row(key, row.m_min, row.m_max, row.config)
+            row
+            if not why_stale(previous, row, self.worker.environment)
+            else ranges.make_row(key, row.m_min, row.m_max, row.config)
             for row in runnable
         ]
+
+    def _stand_ins(self, key: Key, rows: Sequence[Row]) -> Iterator[Row]:
+        """A config that has failed at one M serves no other. The nearest row that is sound lends its own."""
+        sound = [row for row in rows if not self.has_failed(key, row.config)]
+        if not sound:
+            raise TuningError(f"every config that was chosen for {key} has failed at some M")
+        for row in (row for row in rows if row not in sound):
+            nearest = min(sound, key=lambda other: abs(math.log(other.m_min / row.m_min)))
+            yield ranges.make_row(key, row.m_min, row.m_max, nearest.config)
 
     def _default_rows(self, key: Key) -> list[Row]:
         device = self.worker.environment.device
@@ -91,3 +101,15 @@ class Tuner:
             ranges.make_row(key, below + 1, top, self.defaults.resolve(Problem(key, below + 1), device))
             for below, top in zip([0, *tops], [*tops, None], strict=True)
         ]
+
+
+def why_stale(entry: Entry, row: Row, now: Environment) -> str | None:
+    """Why a row's measurement says nothing about today, if so."""
+    if row.timing is None or entry.device != now.device:
+        return "not tuned yet"
+    for part in ("driver", "compiler", "torch"):
+        if (old := getattr(entry.environment, part)) != (new := getattr(now, part)):
+            return f"{part} changed from {old} to {new}"
+    if catalog.why_not(row.config, entry.key, now.device):
+        return "its instance no longer runs"
+    return "kernel source changed" if row.source != catalog.source_hash(entry.key, row.config) else None

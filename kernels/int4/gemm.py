@@ -148,4 +148,6 @@ def warmup(weights: Iterable[Int4Weight], max_m: int = 8192) -> None:
         list(pool.map(lambda job: compile_quietly(*job), needed))
     for w, m in needed.values():
         if w.device.type == "cuda":  # Only a call loads a kernel, and makes Triton compile.
-            int4_gemm(torch.zeros(m, w.k, dtype=w.dtype, device=w.device), w)
+            x = _aligned_rows(torch.zeros(m, w.k, dtype=w.dtype, device=w.device))
+            launch = dispatcher.bind(Problem(w.key, m), w.device, recorded=False)
+            launch(x, x.stride(0), w.data, None, x.new_empty(m, w.n))

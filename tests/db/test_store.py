@@ -121,9 +121,11 @@ def test_a_foreign_file_is_refused_and_left_alone(path, spoil, cause):
     assert path.read_bytes() == before
 
 
-def test_concurrent_writers_lose_nothing(path):
-    Database(path, create=True)
-    entries = [entry(Int4Key(n, 128)) for n in range(1, 25)]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda each: accept(path, each), entries))
-    assert list(store.accepted_table(Database(path))) == entries
+def test_any_published_table_can_be_read_again(path):
+    first, other, second = entry(), entry(device=H200), entry(small=LARGE)
+    accept(path, first, other, second)
+    runs = [each.run for each in store.acceptances(Database(path))]
+    tables = [list(store.table_after(Database(path), run[:13])) for run in runs]
+    assert tables == [[first], [first, other], [second, other]]
+    with pytest.raises(InputError, match="0 runs"):
+        store.table_after(Database(path), "%")

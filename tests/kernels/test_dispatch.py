@@ -1,10 +1,12 @@
+import csv
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 
 from gemmtune.kernels import Config, catalog, dispatch, int4_gemm, load_table, table_file
-from gemmtune.kernels.devices import describe
+from gemmtune.kernels.devices import describe, environment
 from gemmtune.kernels.dispatch import Dispatcher
 from gemmtune.kernels.errors import CompileError
 from gemmtune.kernels.fallback import fallbacks
@@ -12,8 +14,8 @@ from gemmtune.kernels.int4.families.cpu import CpuInstance
 from gemmtune.kernels.int4.key import Int4Key
 from gemmtune.kernels.int4.workload import random_weights
 from gemmtune.kernels.problem import Device, Problem
-from gemmtune.kernels.table import Table
-from tests.samples import A100, H100, H200, KEY, L4, LARGE, MI300, SMALL, assert_product, entry
+from gemmtune.kernels.table import Entry, Table
+from tests.samples import A100, H100, H200, KEY, L4, LARGE, MI300, SMALL, assert_product, entry, python
 
 CPU = torch.device("cpu")
 TINY = Int4Key(64, 512)
@@ -63,8 +65,9 @@ def ran(monkeypatch):
     return names
 
 
-def table_at(path, small):
-    path.write_text(table_file.dumps(Table([entry(TINY, describe(CPU), small, SECOND)])))
+def table_at(path, small, source=CpuInstance.source_hash(), **changes):  # noqa: B008
+    rows = [replace(row, source=source) for row in entry(small=small, large=SECOND).rows]
+    path.write_text(table_file.dumps(Table([Entry(replace(environment(CPU), **changes), TINY, rows)])))
     return path
 
 
@@ -122,3 +125,63 @@ def test_the_plans_that_are_kept_are_bounded(monkeypatch):
     for m in range(1, 9):
         call(m)
     assert len(dispatch.current.plans) <= 3
+
+
+@pytest.mark.parametrize("change", [{"driver": "570"}, {"compiler": "NVRTC 12.8"}, {"source": "old"}])
+@pytest.mark.parametrize("whose", ["user's", "shipped"])
+def test_a_stale_table_warns_once_and_keeps_serving(tmp_path, monkeypatch, ran, change, whose):
+    tables = [table_file.read(table_at(tmp_path / "a.json", FIRST, **change)), Table()]
+    monkeypatch.setattr(dispatch, "current", Dispatcher(*(tables if whose == "user's" else tables[::-1])))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call(4)
+        call(40)
+    assert ran == [FIRST.instance, SECOND.instance]
+    (part,) = change
+    assert [part in str(each.message) for each in caught] == [True] * (whose == "user's" or part == "source")
+
+
+SERVER = """
+import multiprocessing, torch
+from gemmtune.kernels import int4_gemm, quantize_int4, warmup
+torch.set_num_threads(1)
+w = quantize_int4(torch.randn(64, 512).half())
+warmup([w])
+
+def serve():
+    for m in [4] * 30 + [40] * 5 + [0]:
+        int4_gemm(torch.randn(m, 512).half(), w)
+
+serve()
+children = [multiprocessing.get_context("fork").Process(target=serve) for _ in range(3)]
+for step in ("start", "join"):
+    for child in children:
+        getattr(child, step)()
+"""
+
+
+def test_traffic_from_several_processes_adds_up(tmp_path):
+    from gemmtune.tuner import sources
+
+    table, traffic = table_at(tmp_path / "a.json", FIRST), tmp_path / "traffic.csv"
+    python("-c", SERVER, GEMMTUNE_TABLE=str(table), GEMMTUNE_RECORD=str(traffic))
+    seen = [(each.key, each.m, each.count, each.misses, each.captured) for each in sources.read(traffic)]
+    assert seen == [(TINY, 4, 120, 0, False), (TINY, 40, 20, 20, False)]
+
+
+def test_traffic_that_cannot_be_written_does_not_stop_serving(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMTUNE_RECORD", str(tmp_path / "missing" / "traffic.csv"))
+    with pytest.warns(UserWarning, match="cannot record traffic"):
+        call(4)
+
+
+@pytest.mark.gpu
+def test_a_captured_call_is_flagged(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMTUNE_RECORD", str(tmp_path / "traffic.csv"))
+    w, _ = random_weights(TINY, torch.device("cuda:0"))
+    x = torch.randn(4, TINY.k, device="cuda:0").half()
+    int4_gemm(x, w)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        int4_gemm(x, w)
+    with (tmp_path / "traffic.csv").open() as file:
+        assert [line["captured"] for line in csv.DictReader(file)] == ["False", "True"]

@@ -25,8 +25,9 @@ class FakeWorker:
     def race(self, problem, configs):
         return [self._measure(problem, config, "race", 8) for config in configs]
 
-    def audit(self, problem, config):
-        return Measurement(problem, config, "", "audit", failure="inexact" if config in self._fails_audit else None)
+    def audit(self, problem, configs):
+        failures = ["inexact" if config in self._fails_audit else None for config in configs]
+        return [Measurement(problem, c, "", "audit", failure=f) for c, f in zip(configs, failures, strict=True)]
 
     def _measure(self, problem, config, stage, count):
         if (true := self._time_us(problem, config)) is None:

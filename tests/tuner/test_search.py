@@ -5,9 +5,9 @@ import pytest
 from gemmtune.kernels import catalog
 from gemmtune.kernels.fallback import fallbacks
 from gemmtune.kernels.problem import Problem
-from gemmtune.tuner.job import trained_ranker
 from gemmtune.tuner.search import history
 from gemmtune.tuner.search.screening import Screening, Strategy
+from gemmtune.tuner.search.training import trained_ranker
 from tests.samples import A100, H100, KEY, ROOT
 from tests.tuner.fakes import FakeWorker, modelled
 

@@ -88,18 +88,7 @@ def test_a_run_cut_short_leaves_a_whole_table(monkeypatch):
     assert entry.row(8192).config == fallbacks(Problem(KEY, 8192), H100)[0]
 
 
-def test_an_interrupted_job_keeps_its_measurements_and_finished_keys(tmp_path):
-    other = Int4Key(4096, 1024)
-
-    def time_us(problem, config):
-        if problem == Problem(other, 16):
-            raise KeyboardInterrupt
-        return true_time(problem, config) if config.kbatch != 2 else None
-
-    database = Database(tmp_path / "t.db", create=True)
-    with pytest.raises(KeyboardInterrupt):
-        job.tune_keys([KEY, other], [1, 16], FakeWorker(time_us), database, Strategy("random"))
-    assert best_config(16, KEY.n, KEY.k, tmp_path / "t.db").time_us > 0
-    frame = measurements(tmp_path / "t.db")
-    assert set(frame.n) == {KEY.n, other.n}
-    assert set(frame[frame.failure.notna()].kbatch) == {2}
+def test_a_config_that_has_failed_serves_no_untuned_m():
+    default = fallbacks(Problem(KEY, 4096), H100)[0]
+    entry = dataclasses.replace(tuner(), has_failed=lambda key, config: config == default).tune(KEY, [16])
+    assert default not in {row.config for row in entry.rows}

@@ -60,14 +60,14 @@ def test_a_wrong_kernel_is_never_timed(worker, sabotage, fault):
 def test_the_audit_sees_what_the_tolerance_hides(worker, sabotage):
     sabotage(lambda run, x, out: (run(x), out[0, 0].view(torch.int16).add_(1)))
     assert worker.screen(PROBLEM, [SUSPECT])[0].failure is None
-    assert "wrong result" in worker.audit(PROBLEM, SUSPECT).failure
-    assert worker.audit(PROBLEM, GOOD).failure is None
+    assert "wrong result" in worker.audit(PROBLEM, [SUSPECT])[0].failure
+    assert worker.audit(PROBLEM, [GOOD])[0].failure is None
 
 
 def test_the_audit_sees_results_that_vary(worker, sabotage):
     calls = itertools.count()
     sabotage(lambda run, x, out: (run(x), out[0, 0].view(torch.int16).add_(next(calls) == 3)))
-    assert worker.audit(PROBLEM, SUSPECT).failure == "equal calls give different bits"
+    assert worker.audit(PROBLEM, [SUSPECT])[0].failure == "equal calls give different bits"
 
 
 def test_a_compile_failure_is_recorded(worker, monkeypatch):

@@ -1,12 +1,13 @@
 """The `gemmtune` command."""
 
+import signal
 import sys
 from typing import Any, NoReturn
 
 import typer
 
 from gemmtune.kernels.errors import CompileError, InputError, NotTunedError, TuningError
-from gemmtune.tuner.cli import measuring, querying
+from gemmtune.tuner.cli import measuring, nightly, querying, shapes
 
 app = typer.Typer(
     help="Tunes quantized GEMM kernels, and exports the tables that their dispatcher reads.",
@@ -14,7 +15,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (measuring.tune, querying.best, querying.export, measuring.bench, measuring.verify):
+for command in (
+    shapes.shapes,
+    measuring.tune,
+    querying.best,
+    querying.export,
+    measuring.bench,
+    measuring.verify,
+    nightly.nightly,
+    querying.merge,
+):
     app.command()(command)
 
 
@@ -24,6 +34,7 @@ UsageError: Any = typer.BadParameter.__base__
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     """A user's mistake exits with 2, and a query or check that fails with 1."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # Unwind, as for Ctrl-C.
     try:
         sys.exit(app(arguments or sys.argv[1:] or ["--help"], prog_name="gemmtune", standalone_mode=False) or 0)
     except UsageError as error:

@@ -17,8 +17,8 @@ from gemmtune.kernels.table import Entry
 
 if TYPE_CHECKING:
     from gemmtune.tuner.bench import Cell, Summary
+    from gemmtune.tuner.measure.worker import Verdict
     from gemmtune.tuner.regret import Regret
-    from gemmtune.tuner.verify import Verdict
 
 T = TypeVar("T")
 _TEXT_COLUMNS = {"shape", "instance", "range", "against", "exhaustive"}

@@ -9,12 +9,18 @@ from gemmtune.db.connection import DEFAULT_LOCATION
 from gemmtune.kernels import table_file
 from gemmtune.kernels.errors import InputError
 from gemmtune.tuner.cli import display, options
+from gemmtune.tuner.cli.shapes import Tp, Unfused
 from gemmtune.tuner.shapes import REFERENCE_GRID, keys_for, parse_ms
 
 
 def tune(
     preset: options.Preset = None,
     shapes: options.Shapes = None,
+    sources: Annotated[
+        list[str] | None, Option("--shapes", metavar="FILE", help="A model, table or log; may be repeated.")
+    ] = None,
+    tp: Tp = None,
+    unfused: Unfused = False,
     m: options.Ms = None,
     op: options.Op = "int4",
     dtype: options.Dtype = None,
@@ -25,7 +31,8 @@ def tune(
     exhaustive: Annotated[bool, Option("--exhaustive", help="Measure every candidate.")] = False,
     time_budget: Annotated[float | None, Option(metavar="SECONDS", help="Stop after about this long.")] = None,
     family: Annotated[str | None, Option(help="Search only this kernel family.")] = None,
-    device: options.RunOn = None,
+    retry_failed: options.RetryFailed = False,
+    device: Annotated[list[str] | None, Option(help="cuda:N or cpu; may be repeated. By default every GPU.")] = None,
     db: options.Db = DEFAULT_LOCATION,
     output: options.Output = None,
 ) -> None:
@@ -35,6 +42,9 @@ def tune(
     entries = job.tune(
         shapes or (),
         preset=preset,
+        sources=sources or (),
+        tp=tp,
+        fused=not unfused,
         m=m,
         op=op,
         dtype=dtype,
@@ -45,7 +55,8 @@ def tune(
         exhaustive=exhaustive,
         time_budget=time_budget,
         family=family,
-        device=device,
+        retry_failed=retry_failed,
+        device=device or (),
         db=db,
         output=output,
         progress=True,
@@ -87,15 +98,15 @@ def verify(
 ) -> None:
     """Check that each row is reachable, right, repeatable and capturable."""
     from gemmtune.kernels import devices
-    from gemmtune.tuner import verify
+    from gemmtune.tuner.measure import verification
     from gemmtune.tuner.measure.local import LocalWorker
     from gemmtune.tuner.regret import mean_and_worst, table_regrets
 
     loaded, where = table_file.read(table), devices.find_device(device)
-    entries = verify.served_entries(loaded, devices.describe(where))
+    entries = verification.served_entries(loaded, devices.describe(where))
     if not entries:
         raise InputError(f"{table} has no entry for {devices.describe(where).name}, so nothing can be verified here")
-    verdicts = display.collect(verify.verify(loaded, where), sum(len(entry.rows) for entry in entries), "verify")
+    verdicts = display.collect(verification.verify(loaded, where), sum(len(entry.rows) for entry in entries), "verify")
     display.verdicts(verdicts, skipped_entries=len(loaded) - len(entries))
     if any(verdict.fault for verdict in verdicts):
         raise Exit(1)

@@ -1,4 +1,4 @@
-"""The commands that only read a database. They never import torch."""
+"""The commands that need only a database. They never import torch."""
 
 import dataclasses
 import json
@@ -9,6 +9,7 @@ from typer import Argument, Option
 from gemmtune import db as database
 from gemmtune import reports
 from gemmtune.db.connection import DEFAULT_LOCATION
+from gemmtune.db.merging import merge as merge_databases
 from gemmtune.reports.exporters import FORMATS
 from gemmtune.tuner.cli import options
 
@@ -41,6 +42,7 @@ def export(
     db: options.Db = DEFAULT_LOCATION,
     output: options.Output = None,
     format: Annotated[str | None, Option(help=f"{' or '.join(FORMATS)}. By default the file's suffix.")] = None,
+    run: Annotated[str | None, Option(help="The table as this run left it; `gemmtune runs` lists them.")] = None,
     op: options.OnlyOp = None,
     device: options.OnlyDevice = None,
     dtype: options.OnlyDtype = None,
@@ -49,7 +51,13 @@ def export(
 ) -> None:
     """Write the chosen rows as a table, to a file or to standard output."""
     text = reports.export(
-        output, db, format, op=op, device=device, dtype=dtype, group_size=group_size, zero_points=zero_points
+        output, db, format, run, op=op, device=device, dtype=dtype, group_size=group_size, zero_points=zero_points
     )
     if output is None:
         print(text, end="")
+
+
+def merge(sources: Annotated[list[str], Argument(metavar="DATABASE...")], db: options.Db = DEFAULT_LOCATION) -> None:
+    """Copy into --db whatever it lacks from other databases."""
+    added = merge_databases(sources, db)
+    print(f"Added {added.runs} runs, {added.measurements} measurements and {added.selections} selections")

@@ -17,11 +17,11 @@ from gemmtune.kernels.problem import Problem
 from gemmtune.kernels.table import Table
 from gemmtune.tuner import bench
 from gemmtune.tuner.cli import display
-from gemmtune.tuner.job import trained_ranker
 from gemmtune.tuner.measure import stopwatch
 from gemmtune.tuner.measure.local import LocalWorker
 from gemmtune.tuner.regret import exhaustive_winner, mean_and_worst, regret
 from gemmtune.tuner.search.screening import Screening, Strategy
+from gemmtune.tuner.search.training import trained_ranker
 from gemmtune.tuner.selection import Race
 from gemmtune.tuner.shapes import keys_for
 from gemmtune.tuner.tuning import CHALLENGERS

@@ -7,16 +7,13 @@ import dataclasses
 import json
 import math
 import random
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
+from rich.progress import track
 from scipy.optimize import least_squares
 
-from gemmtune.db import store
-from gemmtune.db.connection import Database
 from gemmtune.db.store import Observation
 from gemmtune.kernels import devices, dispatch, fallback, table_file
 from gemmtune.kernels.cost import COEFFICIENTS, Array, CostModel
@@ -24,13 +21,14 @@ from gemmtune.kernels.files import write_atomically
 from gemmtune.kernels.ladder import LADDER
 from gemmtune.kernels.problem import Key, Problem
 from gemmtune.kernels.table import Table
-from gemmtune.tuner import job
 from gemmtune.tuner.measure.local import LocalWorker
 from gemmtune.tuner.measure.worker import Worker
 from gemmtune.tuner.search import history, ranker
 from gemmtune.tuner.search.screening import Strategy, observation
 from gemmtune.tuner.search.space import Space
+from gemmtune.tuner.search.training import trained_ranker
 from gemmtune.tuner.shapes import PRESETS, keys_for
+from gemmtune.tuner.tuning import Tuner
 
 # From tiny to large in both sizes, and with every kind of fit between N and the SM count.
 HISTORY_SHAPES = (
@@ -48,7 +46,7 @@ def measure_history(worker: Worker) -> Iterator[Observation]:
     """The configs that the last history favours, and a random few so that its blind spots do not last."""
     chance, device = random.Random(0), worker.environment.device
     keys = keys_for(HISTORY_SHAPES, None, "int4", {})
-    guide = job.trained_ranker(keys[0], device, Strategy()) or ranker.Ranker([])
+    guide = trained_ranker(keys[0], device, Strategy()) or ranker.Ranker([])
     small, large = [m for m in LADDER if m <= 256], [m for m in LADDER if m > 256]
     for key in keys:
         for m in (
@@ -84,12 +82,11 @@ def shipped_keys() -> list[Key]:
 
 
 def tune_tables(worker: Worker) -> Table:
-    with tempfile.TemporaryDirectory() as folder:
-        database = Database(Path(folder) / "shipped.db", create=True)
-        job.tune_keys(
-            shipped_keys(), LADDER, worker, database, Strategy(trials=TRIALS), progress=True, defaults=Table()
-        )
-        return store.accepted_table(database)
+    """Without regard to the last shipped tables, whose instances may be gone."""
+    keys, strategy = shipped_keys(), Strategy(trials=TRIALS)
+    guide = trained_ranker(keys[0], worker.environment.device, strategy)
+    tuner = Tuner(worker, strategy, guide, dispatch.Dispatcher(Table(), Table()))
+    return Table(tuner.tune(key, LADDER) for key in track(keys, "tables"))
 
 
 def write_cost_model(model: CostModel) -> None:

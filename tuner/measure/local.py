@@ -15,15 +15,20 @@ from gemmtune.kernels import catalog, devices, registry
 from gemmtune.kernels.errors import CompileError
 from gemmtune.kernels.operation import Call, Case, Workload
 from gemmtune.kernels.problem import Config, Key, Problem
-from gemmtune.tuner.measure import stopwatch
+from gemmtune.kernels.table import Entry, Table
+from gemmtune.tuner.measure import stopwatch, verification
 from gemmtune.tuner.measure.stopwatch import Batch
+from gemmtune.tuner.measure.worker import Verdict
 
 SCREEN_SAMPLES, RACE_ROUNDS = 2, 8
 BUSY_ANCHOR = 1.25  # A round whose anchor takes this many times its median had company on the device.
 
 
 class LocalWorker:
-    def __init__(self, where: torch.device) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
+        where = devices.find_device(device)
+        if where.type == "cuda":
+            torch.cuda.set_device(where)
         self.environment = devices.environment(where)
         self._where, self._stopwatch = where, stopwatch.for_device(where)
         self._pool = catalog.compile_pool()
@@ -62,13 +67,20 @@ class LocalWorker:
         samples = itertools.chain.from_iterable(itertools.compress(own, quiet) for own in rest)
         return [replace(_timed(check, itertools.islice(samples, sum(quiet))), anchor_us=anchor_us) for check in checks]
 
-    def audit(self, problem: Problem[Key], config: Config) -> Measurement:
+    def audit(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
+        return [self._audit(problem, config) for config in configs]
+
+    def verify(self, entry: Entry) -> list[Verdict]:
+        self._operands = None  # Makes room.
+        return list(verification.verify(Table([entry]), self._where))
+
+    def _audit(self, problem: Problem[Key], config: Config) -> Measurement:
         operands = self._load(problem.key)
         checked = self._check(problem, config, "audit", operands.exact)
         if checked.failure:
             return checked
         case = operands.random.case(problem.m)
-        repeats = is_repeatable(case, self._bind(problem, config, case), operands.random.weights)
+        repeats = verification.is_repeatable(case, self._bind(problem, config, case), operands.random.weights)
         return checked if repeats else replace(checked, failure="equal calls give different bits")
 
     def _load(self, key: Key) -> "_Operands":
@@ -82,7 +94,7 @@ class LocalWorker:
         return case.direct(catalog.instances(problem.key.op)[config.instance].bind(problem, config.kbatch, self._where))
 
     def _check(self, problem: Problem[Key], config: Config, stage: Stage, workload: Workload) -> Measurement:
-        blank = Measurement(problem, config, catalog.instances(problem.key.op)[config.instance].source_hash(), stage)
+        blank = Measurement(problem, config, catalog.source_hash(problem.key, config), stage)
         case = workload.case(problem.m)
         try:
             self._bind(problem, config, case)(workload.weights)
@@ -109,17 +121,6 @@ class LocalWorker:
     def _batch(self, problem: Problem[Key], call: Call) -> Batch:
         calls = [functools.partial(call, copy) for copy in self._load(problem.key).copies]
         return stopwatch.cycle(calls, self._stopwatch.calls_for(problem))
-
-
-def is_repeatable(case: Case, call: Call, weights: torch.Tensor) -> bool:
-    """Whether three calls into one dirty output give equal bits."""
-    call(weights)
-    first = case.out.clone()
-    for _ in range(2):
-        call(weights)
-        if not torch.equal(case.out, first):
-            return False
-    return True
 
 
 class _Operands:

@@ -67,8 +67,7 @@ class GraphStopwatch:
         self._flush = self._capture([self._ballast.sum])
 
     def calls_for(self, problem: Problem[Key]) -> int:
-        fastest_us = 3 + max(problem.key.traffic_bytes(problem.m) / 3e6, problem.key.flops(problem.m) / 7e8)
-        return min(MOST_CALLS, ceil_div(self.SAMPLE_US, round(fastest_us)))
+        return min(MOST_CALLS, ceil_div(self.SAMPLE_US, round(problem.roofline_us)))
 
     def time(self, batches: Sequence[Batch], order: Sequence[int]) -> list[float]:
         graphs: dict[int, torch.cuda.CUDAGraph] = {}

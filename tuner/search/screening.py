@@ -110,8 +110,8 @@ class Screening:
         return np.split(predict(joined), np.cumsum([len(each.m) for each in launches[:-1]], dtype=int))
 
     def _measure(self, jobs: list[tuple[Problem[Key], Config]]) -> Iterator[Measurement]:
-        for problem, config in jobs:
-            self._worker.prepare(problem.key, [config])
+        if jobs:
+            self._worker.prepare(jobs[0][0].key, [config for _, config in jobs])
         for problem, group in itertools.groupby(jobs, lambda job: job[0]):
             configs = [config for _, config in group]
             for start in range(0, len(configs), CHUNK):

@@ -55,7 +55,11 @@ def upgrade() -> None:
     )
     op.create_index("measurements_of_key", "measurements", ["key_id", "environment_id"])
     op.create_table(
-        "selections", *_identity(), sa.Column("accepted_by", sa.Text), sa.Column("accepted_at", sa.DateTime)
+        "selections",
+        *_identity(),
+        sa.Column("accepted_by", sa.Text),
+        sa.Column("accepted_at", sa.DateTime),
+        sa.Column("rejected_at", sa.DateTime),
     )
     op.create_index("selections_of_key", "selections", ["key_id", "environment_id"])
     op.create_table(

@@ -2,25 +2,18 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 
 from gemmtune.kernels import catalog, devices, dispatch, registry
 from gemmtune.kernels.errors import CompileError
 from gemmtune.kernels.ladder import LADDER
-from gemmtune.kernels.operation import Workload
+from gemmtune.kernels.operation import Call, Case, Workload
 from gemmtune.kernels.problem import Device, Key, Problem
 from gemmtune.kernels.table import Entry, Row, Table
-from gemmtune.tuner.measure.local import is_repeatable
-
-
-@dataclass(frozen=True)
-class Verdict:
-    key: Key
-    row: Row
-    fault: str | None
+from gemmtune.tuner.measure.worker import Verdict
 
 
 def served_entries(table: Table, device: Device) -> list[Entry]:
@@ -64,6 +57,17 @@ def _fault(key: Key, row: Row, device: Device, exact: Workload, random: Workload
     return None
 
 
+def is_repeatable(case: Case, call: Call, weights: torch.Tensor) -> bool:
+    """Whether three calls into one dirty output give equal bits."""
+    call(weights)
+    first = case.out.clone()
+    for _ in range(2):
+        call(weights)
+        if not torch.equal(case.out, first):
+            return False
+    return True
+
+
 def _replays(workload: Workload, m: int) -> bool:
     case, graph = workload.case(m), torch.cuda.CUDAGraph()
     with torch.cuda.device(case.out.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(case.out.device)):
@@ -77,7 +81,10 @@ def _replays(workload: Workload, m: int) -> bool:
 @contextlib.contextmanager
 def _serving(table: Table) -> Iterator[None]:
     before, dispatch.current = dispatch.current, dispatch.Dispatcher(table)
+    recording = os.environ.pop("GEMMTUNE_RECORD", None)  # These calls are not traffic.
     try:
         yield
     finally:
         dispatch.current = before
+        if recording is not None:
+            os.environ["GEMMTUNE_RECORD"] = recording

@@ -1,0 +1,110 @@
+"""Several writers, several databases, and a server."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+
+from gemmtune.db import best_config, measurements, store
+from gemmtune.db.connection import Database
+from gemmtune.db.measurement import Measurement
+from gemmtune.db.merging import Added, merge
+from gemmtune.db.run import Run
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.problem import Config, Problem
+from gemmtune.reports import export
+from tests.db.conftest import PASSWORD
+from tests.db.test_store import accept
+from tests.samples import H200, KEY, LARGE, SMALL, entry, environment
+
+WRITER = """
+import sys
+from gemmtune.db.connection import Database
+from gemmtune.db.measurement import Measurement
+from gemmtune.db.run import Run
+from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.problem import *
+from gemmtune.kernels.table import *
+
+run, own = Run(Database(sys.argv[1], create=True)), int(sys.argv[2])
+environment = Environment(Device("gpu", "sm_90", 1), "a", "b", "c")
+for n in range(1, 31):  # All four race to add the same keys.
+    run.record(environment, [Measurement(Problem(Int4Key(n, 128), own), Config("x"), "", "screen", (1.0,))] * 10)
+    run.accept(run.propose(Entry(environment, Int4Key(n, 128), [Row(1, 9, Config("x"), ""), Row(10, None, Config("y"), "")])))
+"""
+
+
+def test_four_writers_and_a_reader_lose_nothing(location):
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, location, str(number)]) for number in range(4)]
+    sizes = []
+    while any(writer.poll() is None for writer in writers):
+        sizes.append(len(store.accepted_table(Database(location, create=True))))  # It refuses half an entry.
+    assert [writer.returncode for writer in writers] == [0] * 4
+    assert sizes == sorted(sizes)
+    assert measurements(location).m.value_counts().to_dict() == dict.fromkeys(range(4), 300)
+    assert len(store.acceptances(Database(location))) == 120
+
+
+def measured(m, config=SMALL, **rest):
+    return Measurement(Problem(KEY, m), config, "abc", "screen", **(rest or {"samples_us": (1.5, 2.5)}))
+
+
+def test_merging_joins_everything_once(tmp_path, location):
+    a, b = tmp_path / "a.db", tmp_path / "b.db"
+    accept(b, entry(Int4Key(64, 128)), entry(small=Config("older")))
+    accept(a, entry(device=H200), entry(small=Config("newer")))
+    run = Run(Database(b))
+    run.record(environment(H200), [measured(1), measured(2, error=math.inf, failure="wrong")])
+    waiting = run.propose(entry(device=H200, small=LARGE))
+
+    assert merge([a, b], location) == Added(runs=5, measurements=2, selections=5)
+    assert best_config(1, 8192, 8192, location, device="H100").instance == "newer"
+    assert best_config(1, 8192, 8192, location, device="H200").config == SMALL
+    assert measurements(location).equals(measurements(b))
+    table = export(db=location)
+    assert merge([b, a], location) == Added()
+    assert export(db=location) == table
+
+    run.record(environment(H200), [measured(3)])  # The run was still going when it was merged.
+    run.accept(waiting)
+    assert merge([b], location) == Added(measurements=1)
+    assert best_config(1, 8192, 8192, location, device="H200").config == LARGE
+    merge([location], a)
+    assert export(db=a) == export(db=location)
+
+
+def test_a_bad_source_stops_a_merge_before_it_begins(tmp_path):
+    accept(tmp_path / "a.db", entry())
+    with pytest.raises(FileNotFoundError):
+        merge([tmp_path / "a.db", tmp_path / "missing.db"], tmp_path / "all.db")
+    assert not (tmp_path / "all.db").exists()
+    with pytest.raises(InputError, match="into itself"):
+        merge([tmp_path / "a.db"], f"sqlite:///{tmp_path}/a.db")
+
+
+def test_a_failure_stands_until_the_config_succeeds(location):
+    run = Run(Database(location, create=True))
+    run.record(environment(), [measured(1), measured(2, failure="crash"), measured(1, LARGE)])
+    assert store.standing_failures(run.database, environment(), KEY) == {(SMALL, "abc")}
+    assert store.standing_failures(run.database, environment(driver="590"), KEY) == set()
+    run.record(environment(), [measured(2)])
+    assert store.standing_failures(run.database, environment(), KEY) == set()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda url: url,  # empty
+        lambda url: url + "_missing",
+        lambda url: url.replace("tuner:", "other:"),
+        lambda url: url.replace("psycopg", "nodriver"),
+        lambda url: url.replace("@", "@" + PASSWORD + "@"),
+        lambda url: url.replace(f":{PASSWORD}", "") + f"?password={PASSWORD}",
+    ],
+)
+def test_no_message_shows_the_password(postgresql, spoil):
+    with pytest.raises(InputError) as error:
+        Database(spoil(postgresql))
+    assert PASSWORD not in str(error.value)

@@ -1,0 +1,53 @@
+import dataclasses
+import json
+
+import pytest
+
+from gemmtune.kernels.int4.families.cpu import CpuInstance
+from gemmtune.tuner.nightly import job_file, night
+from tests.tuner.scripted import ENVIRONMENT, InlineLink, ScriptedWorker
+
+JOB = """
+trials = 4
+
+[output]
+csv = "table.csv"
+
+[[tune]]
+shapes = ["128x1024", "256x1024"]
+m = [1, 16]
+"""
+
+
+class Site:
+    """A folder with a job file in it, where nights are run."""
+
+    def __init__(self, folder):
+        self.folder, self.db, self.table = folder, folder / "gemmtune.db", folder / "table.json"
+        self.write(JOB)
+
+    def write(self, text):
+        (self.folder / "job.toml").write_text(text)
+
+    def job(self):
+        return job_file.read(self.folder / "job.toml")
+
+    def worker(self, driver="1", **script):
+        return ScriptedWorker(self.folder, CpuInstance.source_hash(), dataclasses.replace(ENVIRONMENT, driver=driver), **script)
+
+    def night(self, links=None, retry_failed=False, accept_regressions=False, **script):
+        links = links or [InlineLink(self.worker(**script))]
+        summary = night.run_night(self.job(), links, retry_failed, accept_regressions)
+        assert self.summary() == dataclasses.asdict(summary)
+        return summary
+
+    def dry_run(self, **script):
+        return list(night.dry_run(self.job(), [InlineLink(self.worker(**script))]))
+
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)

@@ -1,0 +1,98 @@
+"""Several workers, in processes and on a real Ray cluster."""
+
+import os
+import threading
+
+import pytest
+
+from gemmtune.db import best_config, measurements
+from gemmtune.tuner.measure import fleet
+from gemmtune.tuner.measure.process_link import ProcessLink
+from tests.db.conftest import postgresql, postgresql_server  # noqa: F401
+from tests.samples import ROOT
+from tests.tuner.nightly.conftest import JOB
+from tests.tuner.scripted import InlineLink
+from tests.tuner.test_supervisor import wait_until
+
+MANY = JOB.replace('["128x1024", "256x1024"]', str([f"{64 * count}x1024" for count in range(1, 9)]))
+
+
+def workers_by_shape(site):
+    found = {}
+    for stage, n, pid in map(str.split, site.worker().logged("calls")):
+        if stage == "screen":
+            found.setdefault(n, set()).add(pid)
+    return found
+
+
+def test_two_workers_share_the_shapes_and_one_postgresql(site, postgresql):  # noqa: F811
+    site.write(f'db = "{postgresql}"\n' + MANY)
+    worker = site.worker(pause_s=0.03)
+    assert len(site.night([ProcessLink(worker, worker.environment) for _ in range(2)]).published) == 8
+    shares = workers_by_shape(site).values()
+    assert {len(pids) for pids in shares} == {1}
+    assert len(set.union(*shares)) == 2
+    assert best_config(1, 64, 1024, postgresql).time_us
+
+
+def test_a_lost_workers_shape_goes_to_another(site):
+    site.write(MANY)
+    (site.folder / "lost").mkdir()
+    (site.folder / "lost" / "no more starts").touch()
+    lost, good = site.worker(), site.worker(pause_s=0.01)
+    lost.folder = site.folder / "lost"
+    assert len(site.night([ProcessLink(lost, lost.environment), InlineLink(good)]).published) == 8
+    summary = site.night([ProcessLink(lost, site.worker(driver="2").environment)])
+    assert summary.status == "failure"
+    assert "no worker is left" in summary.errors[0]
+
+
+def test_a_device_is_tuned_in_the_environment_that_most_of_its_kind_have(site):
+    with fleet.supervised([InlineLink(site.worker(driver)) for driver in "122"]) as crews:
+        assert [(environment.driver, len(crew)) for environment, crew in crews.items()] == [("2", 2)]
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    """Two nodes on loopback that each claim one GPU."""
+    # Ray's head asks cloud metadata services where it runs, even with statistics off, unless it finds this file.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    offline = {"HOME": tmp_path, "RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
+    for name, value in offline.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    ray = pytest.importorskip("ray")
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 0, "num_gpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
+    cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    try:
+        cluster.add_node(**node)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+def test_a_ray_cluster_carries_on_through_a_crash_and_a_dead_node(site, cluster):
+    from gemmtune.tuner.measure import ray_link
+
+    site.write(MANY)
+    worker = site.worker(pause_s=0.1, faults={320: "segfault once"})
+
+    def kill_a_node():
+        wait_until(lambda: len(workers_by_shape(site)) >= 2)
+        cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=True)
+
+    killer = threading.Thread(target=kill_a_node)
+    killer.start()
+    summary = site.night(ray_link.connect(cluster.address, worker))
+    killer.join()
+    assert (summary.status, len(summary.published)) == ("success", 8)
+    assert worker.logged("spent")
+    assert measurements(site.db).failure.isna().all()
+
+    site.write(f'ray = "{cluster.address}"\n' + JOB)  # Now real kernels, on the node that is left.
+    from gemmtune.tuner.nightly import night
+
+    assert len(site.night(night.links_for(site.job())).published) == 2

@@ -1,0 +1,57 @@
+"""A supervised worker for each device."""
+
+import contextlib
+import functools
+import importlib.util
+import logging
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from gemmtune.kernels import devices
+from gemmtune.kernels.errors import InputError, TuningError
+from gemmtune.kernels.problem import Device, Environment
+from gemmtune.tuner.measure.link import Fault, Link, WorkerGone
+from gemmtune.tuner.measure.local import LocalWorker
+from gemmtune.tuner.measure.process_link import ProcessLink
+from gemmtune.tuner.measure.supervisor import DEADLINE_S, Supervisor
+
+log = logging.getLogger("gemmtune")
+
+
+def local_links(names: Sequence[str | torch.device]) -> list[Link]:
+    """By default one for every GPU, or else one for the CPU."""
+    every = [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+    places = [devices.find_device(name) for name in names or every]
+    return [ProcessLink(functools.partial(LocalWorker, where), devices.environment(where)) for where in places]
+
+
+def ray_links(address: str) -> Sequence[Link]:
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("a Ray cluster needs gemmtune's `ray` extra")
+    from gemmtune.tuner.measure import ray_link
+
+    return ray_link.connect(address, LocalWorker)
+
+
+@contextlib.contextmanager
+def supervised(links: Sequence[Link], deadline_s: float = DEADLINE_S) -> Iterator[dict[Environment, list[Supervisor]]]:
+    """The workers by environment. A table has one entry for each device, so each device gets one environment."""
+    workers = [Supervisor(link, deadline_s) for link in links]
+    try:
+        crews: dict[Environment, list[Supervisor]] = {}
+        for worker in workers:
+            try:
+                crews.setdefault(worker.environment, []).append(worker)
+            except (WorkerGone, Fault) as error:
+                log.warning("A GPU is left out: %s", error)
+        chosen: dict[Device, Environment] = {}
+        for environment in sorted(crews, key=lambda each: (-len(crews[each]), repr(each))):
+            if chosen.setdefault(environment.device, environment) != environment:
+                log.warning("GPUs whose software differs from that of most of their kind are left out: %s", environment)
+        if not chosen:
+            raise TuningError("no worker can be started")
+        yield {environment: crews[environment] for environment in chosen.values()}
+    finally:
+        for worker in workers:
+            worker.close()

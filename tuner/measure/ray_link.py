@@ -1,0 +1,68 @@
+"""Links to Ray actors, one for each GPU of a cluster."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.problem import Environment
+from gemmtune.tuner.measure.link import START_DEADLINE_S, Fault, Host, await_start, unpack
+from gemmtune.tuner.measure.worker import Worker
+
+
+def connect(address: str, make_worker: Callable[[], Worker]) -> list["RayLink"]:
+    try:
+        ray.init(address, ignore_reinit_error=True, logging_level="error", log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from None
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    links = [
+        RayLink(make_worker, node["NodeID"]) for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))
+    ]
+    if not links:
+        raise InputError(f"the Ray cluster at {address} has no GPU")
+    return links
+
+
+class RayLink:
+    """The actor stays on its node through restarts, so that its environment stays the same."""
+
+    def __init__(self, make_worker: Callable[[], Worker], node: str) -> None:
+        placement = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+        actors = ray.remote(num_gpus=1, num_cpus=0, scheduling_strategy=placement)(Host)
+        self._new_actor = functools.partial(actors.remote, make_worker)
+        self._actor: Any = None
+        self._is_ready = False
+
+    @functools.cached_property
+    def environment(self) -> Environment:
+        found: Environment = self.call("environment", (), START_DEADLINE_S)
+        return found
+
+    def start(self) -> None:
+        if self._actor is None:
+            self._actor, self._is_ready = self._new_actor(), False
+
+    def call(self, method: str, arguments: tuple[object, ...], deadline_s: float) -> Any:
+        self.start()
+        if not self._is_ready:
+            await_start(lambda: self._exchange("environment", (), START_DEADLINE_S))
+            self._is_ready = True
+        return self._exchange(method, arguments, deadline_s)
+
+    def stop(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor is not None:
+            ray.kill(actor)
+
+    def _exchange(self, method: str, arguments: tuple[object, ...], deadline_s: float) -> Any:
+        if (actor := self._actor) is None:
+            raise Fault("the worker was stopped")
+        try:
+            return unpack(ray.get(actor.answer.remote(method, arguments), timeout=deadline_s))
+        except ray.exceptions.GetTimeoutError:
+            raise Fault(f"the worker hung for {deadline_s:.0f} s") from None
+        except ray.exceptions.RayError as error:
+            raise Fault(f"the worker died: {type(error).__name__}") from None

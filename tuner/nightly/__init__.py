@@ -1,0 +1,1 @@
+"""Unattended tuning: do what is needed, gate it, and publish."""

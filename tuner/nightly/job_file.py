@@ -1,0 +1,153 @@
+"""Reads a job file. docs/nightly.md lists its keys."""
+
+import difflib
+import itertools
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gemmtune.db.connection import DEFAULT_LOCATION, Location, is_url
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.registry import KEY_TYPES
+from gemmtune.reports.exporters import checked_output
+from gemmtune.tuner import plan
+from gemmtune.tuner.measure.supervisor import DEADLINE_S
+from gemmtune.tuner.request import Request
+
+LARGEST_FILE_KB = 1024
+_KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
+
+
+@dataclass(frozen=True)
+class Outputs:
+    table: Path
+    summary: Path
+    csv: Path | None
+    report: Path | None
+
+
+@dataclass(frozen=True)
+class Job:
+    cells: Sequence[plan.Cell]
+    db: Location
+    outputs: Outputs
+    devices: Sequence[str]
+    ray: str | None
+    time_budget: float | None
+    trials: int
+    tolerance: float
+    deadline: float
+
+
+class _Section:
+    """A TOML table, from which each key is taken once. `finish` refuses any that nobody asked for."""
+
+    def __init__(self, values: Mapping[str, Any], place: str = "") -> None:
+        self._values, self._place = values, place
+        self._known: list[str] = []
+
+    def one(self, name: str, kind: type, default: Any = None) -> Any:
+        self._known.append(name)
+        return self._checked(name, self._values[name], kind) if name in self._values else default
+
+    def several(self, name: str, *kinds: type) -> list[Any]:
+        """One value, or a list of them."""
+        self._known.append(name)
+        found = self._values.get(name, [])
+        if name in self._values and found == []:
+            raise InputError(f"{self._place}{name} is an empty list")
+        return [self._checked(name, each, *kinds) for each in (found if isinstance(found, list) else [found])]
+
+    def positive(self, name: str, kind: type, default: Any = None) -> Any:
+        if (value := self.one(name, kind, default)) is not None and not 0 < value < 1e9:
+            raise InputError(f"{self._place}{name} must be more than 0 and less than 10^9, not {value}")
+        return value
+
+    def finish(self) -> None:
+        for name in (name for name in self._values if name not in self._known):
+            near = difflib.get_close_matches(name, self._known, 1)
+            advice = f"did you mean {near[0]!r}?" if near else f"the keys here are {', '.join(self._known)}"
+            raise InputError(f"{self._place}there is no key {name!r}; {advice}")
+
+    def _checked(self, name: str, value: object, *kinds: type) -> object:
+        if type(value) not in kinds and not (type(value) is int and float in kinds):
+            raise InputError(f"{self._place}{name} must be {' or '.join(_KINDS[kind] for kind in kinds)}")
+        return value
+
+
+def read(path: Path, db: Location | None = None) -> Job:
+    """`db` replaces the file's. Paths in the file are relative to it, since cron starts elsewhere."""
+    with path.open("rb") as file:
+        content = file.read((LARGEST_FILE_KB << 10) + 1)
+    try:
+        if len(content) > LARGEST_FILE_KB << 10:
+            raise InputError(f"a job file may have at most {LARGEST_FILE_KB} KB")
+        return _parse(_Section(tomllib.loads(content.decode("utf-8-sig"))), path.parent, db)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, which TOML must be") from None
+    except (InputError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _parse(top: _Section, folder: Path, db: Location | None) -> Job:
+    own_db = top.one("db", str, DEFAULT_LOCATION)
+    db = db or (own_db if is_url(own_db) else folder / Path(own_db).expanduser())
+    places, ray = top.several("devices", str), top.one("ray", str)
+    time_budget, deadline = top.positive("time_budget", float), top.positive("deadline", float, DEADLINE_S)
+    trials, tolerance = top.positive("trials", int, 16), top.positive("tolerance", float, 0.1)
+    output, parts = _Section(top.one("output", dict, {}), "in [output], "), top.several("tune", dict)
+    top.finish()
+    if tolerance >= 1:
+        raise InputError(f"tolerance is a share, such as 0.1 for 10%, and must be under 1, not {tolerance}")
+    if places and ray:
+        raise InputError("devices names local GPUs, and cannot be used with ray")
+    if not parts:
+        raise InputError("there is no [[tune]] section")
+    outputs = _outputs(output, folder, db)
+    cells = plan.joined(cell for number, part in enumerate(parts, 1) for cell in _cells(part, number, folder))
+    return Job(cells, db, outputs, places, ray, time_budget, trials, tolerance, deadline)
+
+
+def _outputs(section: _Section, folder: Path, db: Location) -> Outputs:
+    defaults = {"table": "table.json", "summary": "summary.json", "csv": None, "report": None}
+    names = {name: section.one(name, str, default) for name, default in defaults.items()}
+    section.finish()
+    paths = {
+        name: checked_output(folder / Path(each).expanduser(), db) for name, each in names.items() if each is not None
+    }
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise InputError("two outputs are the same file")
+    return Outputs(paths["table"], paths["summary"], paths.get("csv"), paths.get("report"))
+
+
+def _cells(values: Mapping[str, Any], number: int, folder: Path) -> list[plan.Cell]:
+    section = _Section(values)
+    try:
+        preset, shapes = section.one("preset", str), section.several("shapes", str)
+        sources = [_located(each, folder) for each in section.several("sources", str)]
+        tp, fused = section.several("tp", int) or None, section.one("fused", bool, True)
+        m, op = ",".join(map(str, section.several("m", int, str))) or None, section.one("op", str, "int4")
+        if op not in KEY_TYPES:
+            raise InputError(f"there is no operation {op!r}; choose from {', '.join(KEY_TYPES)}")
+        choices = {
+            name: section.several(name, kind) or [None]
+            for name, kind in KEY_TYPES[op].__annotations__.items()
+            if kind in _KINDS
+        }
+        section.finish()
+        if not (preset or shapes or sources):
+            raise InputError("name a preset, shapes or sources")
+        variants = (dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values()))
+        return [
+            cell for fields in variants for cell in Request(preset, shapes, sources, tp, fused, m, op, fields).cells()
+        ]
+    except InputError as error:
+        raise InputError(f"in [[tune]] number {number}, {error}") from None
+
+
+def _located(source: str, folder: Path) -> Path | str:
+    """What is no file here may be a hub id."""
+    path = folder / Path(source).expanduser()
+    return path if path.exists() else source
