@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 
 from gemmtune.kernels.problem import FieldValue
-from gemmtune.tuner.sources import table
+from gemmtune.tuner.sources import blas, hipblaslt, model, table, tunableop
 from gemmtune.tuner.sources.demand import Demand, KeyMaker, merged
 from gemmtune.tuner.sources.document import load
+from gemmtune.tuner.sources.model.sharding import parse_tp
 
 __all__ = ["Demand", "read"]
 
@@ -23,9 +24,13 @@ def read(
 
     `tp` and `fused` apply to models. `fields` that are not None override what the source says.
     """
-    keys, document = KeyMaker(op, fields), load(source)
-    if tp is not None or not fused:
+    keys, tps, document = KeyMaker(op, fields), parse_tp(tp), load(source)
+    # A log comes first: the output around its commands can look like anything.
+    log = next((each for each in (hipblaslt, tunableop) if each.recognises(document.text)), None)
+    if log is None and model.recognises(document.text):
+        return merged(model.read(document, keys, tps, fused))
+    if tps != [1] or not fused:
         raise document.error("only a model's config can be sharded or unfused; leave out --tp and --unfused")
-    if not (demands := merged(table.read(document, keys))):
+    if not (demands := merged(blas.read(document, keys, log.parse) if log else table.read(document, keys))):
         raise document.error("it lists no GEMM to tune")
     return demands

@@ -1,0 +1,71 @@
+"""The command that shows what a model, a table or a log would have tuned. It never imports torch."""
+
+import contextlib
+import json
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from gemmtune.tuner.cli import options
+
+if TYPE_CHECKING:
+    from gemmtune.tuner.sources import Demand
+
+Tp = Annotated[str | None, Option("--tp", metavar="LIST", help="A model's tensor-parallel sizes, such as 1,2,4.")]
+Unfused = Annotated[bool, Option("--unfused", help="Keep a model's q, k and v apart, and its gate and up.")]
+
+
+def shapes(
+    source: Annotated[
+        str, Argument(metavar="FILE", help="A config.json, model folder, hub id, table, TunableOp file or log.")
+    ],
+    tp: Tp = None,
+    unfused: Unfused = False,
+    dtype: options.Dtype = None,
+    group_size: options.GroupSize = None,
+    zero_points: options.ZeroPoints = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print the shapes in a model, a table or a log. The options override what it says."""
+    from gemmtune.tuner import sources
+
+    fields = {"dtype": dtype, "group_size": group_size, "zero_points": zero_points}
+    with plain_warnings():
+        demands = sources.read(source, tp=tp, fused=not unfused, fields=fields)
+    records = [_record(each) for each in demands]
+    if as_json:
+        print("[", ",\n".join(map(json.dumps, records)), "]", sep="\n")
+    else:
+        _print_columns(records)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Prints each warning as one line, without Python's source location."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: print(f"gemmtune: warning: {message}", file=sys.stderr)
+        yield
+
+
+def _record(demand: "Demand") -> dict[str, object]:
+    optional = ("m", "misses", "captured", "tp", "experts", "top_k", "layers")
+    known = {name: value for name in optional if (value := getattr(demand, name))}
+    return {"op": demand.key.op, **demand.key.fields, "count": demand.count, **known}
+
+
+def _print_columns(records: Sequence[dict[str, object]]) -> None:
+    """Plain padding, because Rich takes minutes to lay out a long log's rows."""
+    order = ("m", "n", "k", *dict.fromkeys(name for each in records for name in each if name != "layers"), "layers")
+    names = [name for name in dict.fromkeys(order) if any(name in each for each in records)]
+    rows = [names, *([_cell(each.get(name, "-")) for name in names] for each in records)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _cell(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

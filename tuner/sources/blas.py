@@ -1,0 +1,53 @@
+"""What logs of BLAS calls share: they are column-major, and they hold every GEMM that a process ran."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from gemmtune.kernels.errors import InputError
+from gemmtune.tuner.sources import cells
+from gemmtune.tuner.sources.demand import Demand, KeyMaker
+from gemmtune.tuner.sources.document import Document
+from gemmtune.tuner.sources.table import BATCH_WARNING
+
+
+@dataclass(frozen=True)
+class Call:
+    """As the log spells it. PyTorch computes the transposed product, so BLAS's m is our N and its n is our M."""
+
+    m: str
+    n: str
+    k: str
+    batch: str
+    dtype: str
+
+
+def read(document: Document, keys: KeyMaker, parse: Callable[[str], Call | None]) -> Iterator[Demand]:
+    """`parse` gives None for a line that is not a call."""
+    parse = functools.cache(parse)
+    batched, unfit, reason, found = [], [], "", False
+    for line, text in enumerate(document.text.split("\n"), 1):
+        try:
+            if (call := parse(text)) is None:
+                continue
+            n, m, k = cells.whole("N", call.m), cells.whole("M", call.n), cells.whole("K", call.k)
+            batch = cells.whole("the batch count", call.batch)
+        except InputError as error:
+            raise document.error(error, line) from None
+        try:
+            key = keys.make(n, k, cells.dtype(call.dtype))
+        except InputError as error:
+            # Attention's products, whose K is a sequence length, must not block the weights beside them.
+            unfit.append(line)
+            reason = reason or str(error)
+            continue
+        if batch > 1:
+            batched.append(line)
+        found = True
+        yield Demand(key, m, batch)
+    if unfit and not found:
+        raise document.error(reason, unfit[0])
+    if unfit:
+        document.warn(f"skipped, because {reason}", unfit)
+    if batched:
+        document.warn(BATCH_WARNING, batched)
