@@ -1,0 +1,36 @@
+"""What to tune, from the files that users have. Nothing here imports torch."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from gemmtune.kernels.problem import FieldValue
+from gemmtune.tuner.sources import blas, hipblaslt, model, table, tunableop
+from gemmtune.tuner.sources.demand import Demand, KeyMaker, merged
+from gemmtune.tuner.sources.document import load
+from gemmtune.tuner.sources.model.sharding import parse_tp
+
+__all__ = ["Demand", "read"]
+
+
+def read(
+    source: str | os.PathLike[str],
+    *,
+    tp: str | Iterable[int] | None = None,
+    fused: bool = True,
+    op: str = "int4",
+    fields: Mapping[str, FieldValue | None] = {},
+) -> list[Demand]:
+    """The problems in a file, a model folder or a hub id, with repeats merged. The content tells the format.
+
+    `tp` and `fused` apply to models. `fields` that are not None override what the source says.
+    """
+    keys, tps, document = KeyMaker(op, fields), parse_tp(tp), load(source)
+    # A log comes first: the output around its commands can look like anything.
+    log = next((each for each in (hipblaslt, tunableop) if each.recognises(document.text)), None)
+    if log is None and model.recognises(document.text):
+        return merged(model.read(document, keys, tps, fused))
+    if tps != [1] or not fused:
+        raise document.error("only a model's config can be sharded or unfused; leave out --tp and --unfused")
+    if not (demands := merged(blas.read(document, keys, log.parse) if log else table.read(document, keys))):
+        raise document.error("it lists no GEMM to tune")
+    return demands
