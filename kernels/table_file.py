@@ -62,7 +62,9 @@ def _parse(document: object) -> Table:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError("this is not a gemmtune table")
     if _get(document, "version", int) > VERSION:
-        raise NewerTableError(f"the table has version {document['version']}, newer than this gemmtune reads; upgrade it")
+        raise NewerTableError(
+            f"the table has version {document['version']}, newer than this gemmtune reads; upgrade it"
+        )
     entries = []
     for number, fields in enumerate(_objects(document, "entries"), 1):
         try:

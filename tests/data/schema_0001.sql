@@ -72,7 +72,7 @@ CREATE TABLE runs (
 	PRIMARY KEY (id),
 	CONSTRAINT one_run UNIQUE (uuid)
 );
-INSERT INTO "runs" VALUES(1,'be830cda-cc7d-487d-b637-89630120328a','2026-12-25 17:53:25.946378');
+INSERT INTO "runs" VALUES(1,'96fb1287-a2af-45db-a4e3-38b0a0f8eeaa','2026-12-25 18:21:14.177747');
 CREATE TABLE selection_rows (
 	selection_id INTEGER NOT NULL,
 	m_min INTEGER NOT NULL,
@@ -98,12 +98,13 @@ CREATE TABLE selections (
 	key_id INTEGER NOT NULL,
 	accepted_by TEXT,
 	accepted_at DATETIME,
+	rejected_at DATETIME,
 	PRIMARY KEY (id),
 	FOREIGN KEY(run_id) REFERENCES runs (id),
 	FOREIGN KEY(environment_id) REFERENCES environments (id),
 	FOREIGN KEY(key_id) REFERENCES keys (id)
 );
-INSERT INTO "selections" VALUES(1,1,1,1,'be830cda-cc7d-487d-b637-89630120328a','2026-12-25 17:53:25.955527');
+INSERT INTO "selections" VALUES(1,1,1,1,'96fb1287-a2af-45db-a4e3-38b0a0f8eeaa','2026-12-25 18:21:14.201822',NULL);
 CREATE INDEX measurements_of_key ON measurements (key_id, environment_id);
 CREATE INDEX selections_of_key ON selections (key_id, environment_id);
 COMMIT;

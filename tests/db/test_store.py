@@ -1,6 +1,5 @@
 import contextlib
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from alembic.autogenerate import compare_metadata

@@ -127,7 +127,9 @@ def worker_with_a_wild_kernel(culprit):
 
     def wild_bind(self, *rest):
         launch = bind(self, *rest)
-        return (lambda x, stride, w, bias, out: launch(x, stride, w, bias, WildPointer())) if self == instance else launch
+        return (
+            (lambda x, stride, w, bias, out: launch(x, stride, w, bias, WildPointer())) if self == instance else launch
+        )
 
     type(instance).bind = wild_bind
     return LocalWorker(torch.device("cuda:0"))
@@ -136,7 +138,9 @@ def worker_with_a_wild_kernel(culprit):
 @pytest.mark.gpu
 def test_a_real_illegal_memory_access_is_survived():
     configs = [Config(f"ampere-{m}x64x128-w1-s4") for m in (8, 16, 32)]
-    link = ProcessLink(functools.partial(worker_with_a_wild_kernel, configs[1]), devices.environment(torch.device("cuda:0")))
+    link = ProcessLink(
+        functools.partial(worker_with_a_wild_kernel, configs[1]), devices.environment(torch.device("cuda:0"))
+    )
     try:
         before, culprit, after = Supervisor(link).screen(PROBLEM, configs)
     finally:

@@ -5,8 +5,6 @@ import statistics
 
 import pytest
 
-from gemmtune.db import best_config, measurements
-from gemmtune.db.connection import Database
 from gemmtune.kernels import catalog
 from gemmtune.kernels.dispatch import Dispatcher
 from gemmtune.kernels.fallback import fallbacks
@@ -14,7 +12,7 @@ from gemmtune.kernels.int4.key import Int4Key
 from gemmtune.kernels.ladder import LADDER
 from gemmtune.kernels.problem import Problem
 from gemmtune.kernels.table import Table
-from gemmtune.tuner import job, tuning
+from gemmtune.tuner import tuning
 from gemmtune.tuner.search.ranker import Ranker
 from gemmtune.tuner.search.screening import Strategy
 from gemmtune.tuner.tuning import Tuner

@@ -33,7 +33,9 @@ class Site:
         return job_file.read(self.folder / "job.toml")
 
     def worker(self, driver="1", **script):
-        return ScriptedWorker(self.folder, CpuInstance.source_hash(), dataclasses.replace(ENVIRONMENT, driver=driver), **script)
+        return ScriptedWorker(
+            self.folder, CpuInstance.source_hash(), dataclasses.replace(ENVIRONMENT, driver=driver), **script
+        )
 
     def night(self, links=None, retry_failed=False, accept_regressions=False, **script):
         links = links or [InlineLink(self.worker(**script))]
