@@ -1,5 +1,6 @@
-"""Tables, written for other programs."""
+"""Tables written for other programs, and reports on them for people."""
 
+from gemmtune.reports.diffs import diff
 from gemmtune.reports.exporters import export
 
-__all__ = ["export"]
+__all__ = ["diff", "export"]
