@@ -2,5 +2,6 @@
 
 from gemmtune.reports.diffs import diff
 from gemmtune.reports.exporters import export
+from gemmtune.reports.page.render import report
 
-__all__ = ["diff", "export"]
+__all__ = ["diff", "export", "report"]

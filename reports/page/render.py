@@ -1,0 +1,42 @@
+"""The report: one HTML file that needs nothing else."""
+
+import os
+import statistics
+
+from gemmtune.db.connection import DEFAULT_LOCATION, Location
+from gemmtune.kernels.files import write_atomically
+from gemmtune.kernels.problem import FieldValue
+from gemmtune.reports import wording
+from gemmtune.reports.exporters import checked_output
+from gemmtune.reports.page import roofline
+from gemmtune.reports.page.findings import Findings, gather
+
+
+def report(output: str | os.PathLike[str], db: Location = DEFAULT_LOCATION, **selectors: FieldValue | None) -> None:
+    """Replaces `output`, atomically, with the HTML report. The selectors are `best_config`'s.
+
+    Raises LookupError if they match neither a tuned shape nor a failure.
+    """
+    path = checked_output(output, db)
+    write_atomically(path, _render(gather(db, selectors)).encode())
+
+
+def _render(findings: Findings) -> str:
+    import jinja2  # These are slow to import, and queries do not need them.
+
+    from gemmtune.reports.page import charts
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("gemmtune.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(change=wording.change, counted=wording.count, geomean=statistics.geometric_mean)
+    return templates.get_template("report.html").render(
+        findings=findings,
+        draw=charts.draw,
+        read_only_m=roofline.READ_ONLY_M,
+        compute_bound_m=roofline.COMPUTE_BOUND_M,
+    )

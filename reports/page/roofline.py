@@ -1,0 +1,34 @@
+"""A shape's roofline, from the anchors that were raced beside its rows."""
+
+import statistics
+from dataclasses import dataclass
+
+from gemmtune.kernels.problem import Key
+from gemmtune.kernels.table import Entry
+from gemmtune.reports.history import timings
+
+READ_ONLY_M = 64  # Up to here the anchor only reads the weights; above, it is a dense 16-bit matmul.
+COMPUTE_BOUND_M = 512  # Below this the dense matmul waits for its own, larger weights, and understates the device.
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Either rate is None where no row was measured at an M that shows it."""
+
+    key: Key
+    bytes_per_us: float | None
+    flops_per_us: float | None
+
+    def time_us(self, m: int) -> float:
+        memory = self.key.traffic_bytes(m) / self.bytes_per_us if self.bytes_per_us else 0
+        return max(memory, self.key.flops(m) / self.flops_per_us if self.flops_per_us else 0)
+
+
+def roofline(entry: Entry) -> Roofline | None:
+    key, anchored = entry.key, [at for at in timings(entry) if at.anchor_us > 0]
+    reads = [key.weight_bytes() / at.anchor_us for at in anchored if at.measured_m <= READ_ONLY_M]
+    rates = [key.flops(at.measured_m) / at.anchor_us for at in anchored if at.measured_m >= COMPUTE_BOUND_M]
+    if not reads and not rates:
+        return None
+    # The reads repeat one measurement. The matmuls differ, and only the best of them fills the device.
+    return Roofline(key, statistics.median(reads) if reads else None, max(rates, default=None))
