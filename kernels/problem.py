@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
+from gemmtune.kernels.errors import InputError
+
 FieldValue = int | str | bool
+LARGEST_SIDE = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -15,19 +18,23 @@ class Key(ABC):
     n: int
     k: int
 
+    def __post_init__(self) -> None:
+        if not (0 < self.n <= LARGEST_SIDE and 0 < self.k <= LARGEST_SIDE):
+            raise InputError(f"N and K must be from 1 to {LARGEST_SIDE}, not N={self.n} and K={self.k}")
+
     @property
     def fields(self) -> dict[str, FieldValue]:
         return {name: getattr(self, name) for name in self.__match_args__}
 
-    @abstractmethod
-    def flops(self, m: int) -> int: ...
+    def flops(self, m: int) -> int:
+        return 2 * m * self.n * self.k
 
     @abstractmethod
     def weight_bytes(self) -> int: ...
 
-    @abstractmethod
     def traffic_bytes(self, m: int) -> int:
         """The bytes moved if each operand is read once and the output written once."""
+        return self.weight_bytes() + 2 * m * (self.n + self.k)
 
     def __str__(self) -> str:
         rest = (f"{name}={value}" for name, value in self.fields.items() if name not in ("n", "k"))

@@ -1,10 +1,12 @@
 """The operations that exist. Keys load without torch; kernels load on first use."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gemmtune.kernels.ck.key import CkKey
 from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.int4.key import Int4Key
 from gemmtune.kernels.problem import FieldValue, Key
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from gemmtune.kernels.operation import Operation
 
 # The operation `op` lives in the folder of that name, whose operation.py defines OPERATION.
-KEY_TYPES: Mapping[str, type[Key]] = {key_type.op: key_type for key_type in (Int4Key,)}
+KEY_TYPES: Mapping[str, type[Key]] = {key_type.op: key_type for key_type in (Int4Key, CkKey)}
 
 
 def make_key(op: str, fields: Mapping[str, FieldValue]) -> Key:
@@ -31,6 +33,26 @@ def make_key(op: str, fields: Mapping[str, FieldValue]) -> Key:
         raise InputError(f"{op} needs the fields {', '.join(types)}") from None
 
 
+def parse_field(text: str) -> tuple[str, FieldValue]:
+    """NAME=VALUE, with the value in the type that keys give that field."""
+    name, _, value = (part.strip() for part in text.partition("="))
+    name = name.replace("-", "_")
+    types = {field.name: field.type for key_type in KEY_TYPES.values() for field in dataclasses.fields(key_type)}
+    if name not in types.keys() - {"n", "k"} or not value:
+        raise InputError(f"a field is NAME=VALUE, not {text!r}; the names are {', '.join(list(types)[2:])}")
+    if types[name] is bool and value.lower() in ("true", "false"):
+        return name, value.lower() == "true"
+    if types[name] is int and re.fullmatch(r"-?\d{1,12}", value):
+        return name, int(value)
+    if types[name] is not str:
+        raise InputError(
+            f"{name} must be {'true or false' if types[name] is bool else 'a whole number'}, not {value!r}"
+        )
+    return name, value
+
+
 def operation(op: str) -> "Operation[Any]":
+    if op == CkKey.op:
+        raise InputError("gemmtune does not run Composable Kernel's instances itself; use `gemmtune ck`")
     found: Operation[Any] = import_module(f"gemmtune.kernels.{op}.operation").OPERATION
     return found

@@ -25,6 +25,8 @@ class Recorder:
     Each append is one write, so any number of processes may share a file.
     """
 
+    _counts: collections.Counter[tuple[Problem[Key], bool, bool]]
+
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
         self._start_afresh()
@@ -71,5 +73,5 @@ class Recorder:
 
     def _start_afresh(self) -> None:
         self._lock, self._due = threading.Lock(), 0.0
-        self._counts: collections.Counter[tuple[Problem[Key], bool, bool]] = collections.Counter()
+        self._counts = collections.Counter()
         self._seen: set[tuple[Problem[Key], bool, bool]] = set()

@@ -11,7 +11,6 @@ CODE_BYTES = TILE_N * TILE_K // 2
 DTYPES = ("fp16", "bf16")
 PER_CHANNEL = -1
 GROUP_SIZES = (32, 64, 128, PER_CHANNEL)
-LARGEST_SIDE = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,7 @@ class Int4Key(Key):
     zero_points: bool = False
 
     def __post_init__(self) -> None:
-        if not (0 < self.n <= LARGEST_SIDE and 0 < self.k <= LARGEST_SIDE):
-            raise InputError(f"N and K must be from 1 to {LARGEST_SIDE}, not N={self.n} and K={self.k}")
+        super().__post_init__()
         if self.dtype not in DTYPES:
             raise InputError(f"dtype must be fp16 or bf16, not {self.dtype!r}")
         if self.group_size not in GROUP_SIZES:
@@ -48,14 +46,8 @@ class Int4Key(Key):
     def tile_bytes(self) -> int:
         return CODE_BYTES + self.tile_groups * TILE_N * (2 + self.zero_points)
 
-    def flops(self, m: int) -> int:
-        return 2 * m * self.n * self.k
-
     def weight_bytes(self) -> int:
         return self.n_tiles * self.k_tiles * self.tile_bytes
-
-    def traffic_bytes(self, m: int) -> int:
-        return self.weight_bytes() + 2 * m * (self.n + self.k)
 
 
 LARGEST_TILES = Int4Key(TILE_N, TILE_K, group_size=32, zero_points=True)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import typer
 
 from gemmtune.kernels.errors import CompileError, InputError, NotTunedError, TuningError
-from gemmtune.tuner.cli import measuring, nightly, querying, shapes
+from gemmtune.tuner.cli import measuring, nightly, querying, reporting, shapes
 
 app = typer.Typer(
     help="Tunes quantized GEMM kernels, and exports the tables that their dispatcher reads.",
@@ -23,6 +23,9 @@ for command in (
     measuring.bench,
     measuring.verify,
     nightly.nightly,
+    reporting.report,
+    reporting.diff,
+    reporting.runs,
     querying.merge,
 ):
     app.command()(command)

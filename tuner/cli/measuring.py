@@ -26,6 +26,7 @@ def tune(
     dtype: options.Dtype = None,
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
+    fields: options.Fields = None,
     sampler: Annotated[str, Option(help="ranker, tpe or random.")] = "ranker",
     trials: Annotated[int, Option(help="Configs to measure for each M.")] = 16,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Measure every candidate.")] = False,
@@ -47,9 +48,6 @@ def tune(
         fused=not unfused,
         m=m,
         op=op,
-        dtype=dtype,
-        group_size=group_size,
-        zero_points=zero_points,
         sampler=sampler,
         trials=trials,
         exhaustive=exhaustive,
@@ -60,6 +58,7 @@ def tune(
         db=db,
         output=output,
         progress=True,
+        **options.key_fields(dtype, group_size, zero_points, fields),
     )
     display.tuned(entries)
 
@@ -72,6 +71,7 @@ def bench(
     dtype: options.Dtype = None,
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
+    fields: options.Fields = None,
     table: Annotated[Path | None, Option(metavar="FILE", help="Serve from this table first.")] = None,
     device: options.RunOn = None,
     as_json: options.Json = False,
@@ -83,7 +83,7 @@ def bench(
     where = devices.find_device(device)
     if not (preset or shapes):
         preset = "qwen2-72b" if where.type == "cuda" else "demo"
-    keys = keys_for(shapes or (), preset, op, {"dtype": dtype, "group_size": group_size, "zero_points": zero_points})
+    keys = keys_for(shapes or (), preset, op, options.key_fields(dtype, group_size, zero_points, fields))
     ms = parse_ms(REFERENCE_GRID if m is None else m)
     dispatch.load_table(table)
     cells = display.collect(bench.bench(keys, ms, where), len(keys) * len(ms), "bench")

@@ -1,10 +1,12 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from gemmtune.kernels.problem import FieldValue
+from gemmtune.kernels.registry import parse_field
 from gemmtune.tuner.shapes import PRESETS
 
 Db = Annotated[str, Option(metavar="FILE|URL", help="The database: an SQLite file, or an SQLAlchemy URL.")]
@@ -21,9 +23,17 @@ Op = Annotated[str, Option(help="The operation.")]
 Dtype = Annotated[str | None, Option(help="fp16 (the default) or bf16.")]
 GroupSize = Annotated[int | None, Option(help="32, 64, 128 (the default), or -1 for one scale a channel.")]
 ZeroPoints = Annotated[bool | None, Option("--zero-points/--symmetric", help="Symmetric by default.")]
+Fields = Annotated[list[str] | None, Option("--field", metavar="NAME=VALUE", help="Any other field of the key.")]
 
 OnlyOp = Annotated[str | None, Option("--op", help="Only this operation.")]
 OnlyDevice = Annotated[str | None, Option("--device", help="Only devices with this in their name.")]
 OnlyDtype = Annotated[str | None, Option("--dtype", help="Only this dtype.")]
 OnlyGroupSize = Annotated[int | None, Option("--group-size", help="Only this group size.")]
 OnlyZeroPoints = Annotated[bool | None, Option("--zero-points/--symmetric", help="Only this kind of weights.")]
+
+
+def key_fields(
+    dtype: str | None, group_size: int | None, zero_points: bool | None, others: list[str] | None
+) -> dict[str, Any]:
+    given: dict[str, FieldValue | None] = {"dtype": dtype, "group_size": group_size, "zero_points": zero_points}
+    return given | dict(map(parse_field, others or ()))

@@ -24,11 +24,12 @@ def best(
     dtype: options.OnlyDtype = None,
     group_size: options.OnlyGroupSize = None,
     zero_points: options.OnlyZeroPoints = None,
+    fields: options.Fields = None,
     as_json: options.Json = False,
 ) -> None:
     """Print the best config for one problem."""
     found = database.best_config(
-        m, n, k, db, op=op, device=device, dtype=dtype, group_size=group_size, zero_points=zero_points
+        m, n, k, db, op=op, device=device, **options.key_fields(dtype, group_size, zero_points, fields)
     )
     if as_json:
         print(json.dumps(dataclasses.asdict(found)))
@@ -48,10 +49,11 @@ def export(
     dtype: options.OnlyDtype = None,
     group_size: options.OnlyGroupSize = None,
     zero_points: options.OnlyZeroPoints = None,
+    fields: options.Fields = None,
 ) -> None:
     """Write the chosen rows as a table, to a file or to standard output."""
     text = reports.export(
-        output, db, format, run, op=op, device=device, dtype=dtype, group_size=group_size, zero_points=zero_points
+        output, db, format, run, op=op, device=device, **options.key_fields(dtype, group_size, zero_points, fields)
     )
     if output is None:
         print(text, end="")

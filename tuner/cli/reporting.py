@@ -22,9 +22,10 @@ def report(
     dtype: options.OnlyDtype = None,
     group_size: options.OnlyGroupSize = None,
     zero_points: options.OnlyZeroPoints = None,
+    fields: options.Fields = None,
 ) -> None:
     """Write charts, changes and failures as one HTML file."""
-    reports.report(output, db, op=op, device=device, dtype=dtype, group_size=group_size, zero_points=zero_points)
+    reports.report(output, db, op=op, device=device, **options.key_fields(dtype, group_size, zero_points, fields))
 
 
 def diff(

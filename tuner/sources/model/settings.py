@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import LARGEST_SIDE
+from gemmtune.kernels.problem import LARGEST_SIDE
 
 T = TypeVar("T")
 _KINDS: Mapping[type, str] = {bool: "true or false", int: "a whole number", str: "text", list: "a list"}

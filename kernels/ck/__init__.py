@@ -1,0 +1,1 @@
+"""Composable Kernel's int4 GEMM, which ckProfiler runs. gemmtune stores and exports its results."""
