@@ -45,9 +45,8 @@ def parse_field(text: str) -> tuple[str, FieldValue]:
     if types[name] is int and re.fullmatch(r"-?\d{1,12}", value):
         return name, int(value)
     if types[name] is not str:
-        raise InputError(
-            f"{name} must be {'true or false' if types[name] is bool else 'a whole number'}, not {value!r}"
-        )
+        wanted = "true or false" if types[name] is bool else "a whole number"
+        raise InputError(f"{name} must be {wanted}, not {value!r}")
     return name, value
 
 

@@ -32,7 +32,8 @@ run, own = Run(Database(sys.argv[1], create=True)), int(sys.argv[2])
 environment = Environment(Device("gpu", "sm_90", 1), "a", "b", "c")
 for n in range(1, 31):  # All four race to add the same keys.
     run.record(environment, [Measurement(Problem(Int4Key(n, 128), own), Config("x"), "", "screen", (1.0,))] * 10)
-    run.accept(run.propose(Entry(environment, Int4Key(n, 128), [Row(1, 9, Config("x"), ""), Row(10, None, Config("y"), "")])))
+    rows = [Row(1, 9, Config("x"), ""), Row(10, None, Config("y"), "")]
+    run.accept(run.propose(Entry(environment, Int4Key(n, 128), rows)))
 """
 
 

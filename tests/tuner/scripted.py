@@ -87,6 +87,7 @@ class ScriptedWorker:
                 raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
             case other:
                 return other
+        return None
 
     def _log(self, name, line):
         with (self.folder / name).open("a") as file:

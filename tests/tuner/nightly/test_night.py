@@ -44,7 +44,7 @@ def test_only_new_problems_are_tuned(site):
     site.night()
     site.write(JOB + '[[tune]]\nshapes = "128x1024"\nm = 64')
     run = site.night().run
-    screened = measurements(site.db).query("run == @run and stage == 'screen'")
+    screened = measurements(site.db).query(f"run == '{run}' and stage == 'screen'")
     assert set(zip(screened.n, screened.m, strict=True)) == {(128, 64)}
 
 
@@ -66,6 +66,7 @@ def test_a_new_driver_changes_no_row_if_nothing_else_changed(site):
 
 
 def test_a_slowdown_of_every_config_is_caught_by_the_anchor(site):
+    site.write(JOB.replace("trials = 4", "trials = 99"))  # Both nights then choose the same configs.
     site.night()
     before = site.table.read_bytes()
     summary = site.night(driver="2", slowdown=1.2)

@@ -72,12 +72,12 @@ night.links_for = lambda job: [InlineLink(site.worker())]"""
 
 def test_a_read_only_folder_is_refused_before_any_work(site):
     site.folder.chmod(0o555)
-    # Root may write anywhere, so the night becomes nobody, in a folder that it has already entered.
-    set_up = "import gemmtune.tuner.nightly.job_file; os.chdir(site.folder); site.folder = pathlib.Path()"
+    # Root may write anywhere, so the night becomes nobody, who may be unable to read Python or the folders above.
+    set_up = "import encodings.utf_8_sig; os.chdir(site.folder); site.folder = pathlib.Path()"
     with start(site, set_up + "; os.setuid(65534)" * (os.geteuid() == 0)) as process:
         errors = process.communicate(timeout=120)[1]
     site.folder.chmod(0o755)
-    assert (process.returncode, errors.count("\n")) == (2, 1)
+    assert (process.returncode, errors.count("\n")) == (2, 1), errors
     assert "cannot be written" in errors
 
 
