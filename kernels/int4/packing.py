@@ -25,6 +25,7 @@ import torch.nn.functional as F
 from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.int4.key import CODE_BYTES, GROUP_SIZES, PER_CHANNEL, TILE_K, TILE_N, Int4Key
 
+LAYOUT_VERSION = 1  # Saved layers record it. Any change to the bytes drawn above needs a new one.
 TORCH_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 SYMMETRIC_ZERO = 8
 LARGEST_CODE = 15
@@ -56,7 +57,7 @@ class Int4Weight:
 
     @property
     def key(self) -> Int4Key:
-        return Int4Key(self.n, self.k, _dtype_name(self.dtype, "dtype"), self.group_size, self.zero_points)
+        return Int4Key(self.n, self.k, dtype_name(self.dtype, "dtype"), self.group_size, self.zero_points)
 
     @property
     def device(self) -> torch.device:
@@ -89,7 +90,7 @@ def quantize_int4(weight: torch.Tensor, group_size: int = 128, *, zero_points: b
     """Rounds an fp16 or bf16 `weight` [N, K] to the nearest of 16 levels in each group, and packs it."""
     _require_matrix(weight, "weight")
     n, k = weight.shape
-    Int4Key(n, k, _dtype_name(weight.dtype, "weight"), group_size, zero_points)
+    Int4Key(n, k, dtype_name(weight.dtype, "weight"), group_size, zero_points)
     groups = weight.detach().float().reshape(n, -1, k if group_size == PER_CHANNEL else group_size)
     if not groups.isfinite().all():
         raise InputError("weight holds NaN or infinity")
@@ -103,6 +104,20 @@ def quantize_int4(weight: torch.Tensor, group_size: int = 128, *, zero_points: b
     zeros = (-low / divisor).round().clamp(0, LARGEST_CODE) if zero_points else torch.full_like(low, SYMMETRIC_ZERO)
     q = (groups / divisor).round_().add_(zeros).clamp_(0, LARGEST_CODE).to(torch.uint8)
     return pack_int4(q.reshape(n, k), scales.squeeze(2), zeros.squeeze(2) if zero_points else None)
+
+
+def convert_scales(w: Int4Weight, dtype: torch.dtype) -> Int4Weight:
+    """The same codes for activations of `dtype`, to which the scales are rounded."""
+    if dtype == w.dtype:
+        return w
+    key = replace(w.key, dtype=dtype_name(dtype, "dtype"))
+    span = slice(CODE_BYTES, CODE_BYTES + key.tile_groups * TILE_N * 2)
+    scales = w.data[..., span].view(w.dtype).to(dtype)
+    if not scales.is_meta:
+        _require_finite_weights(scales, key)
+    data = w.data.clone()
+    data[..., span] = scales.view(torch.uint8)
+    return replace(w, data=data, dtype=dtype)
 
 
 def dequantize_tiles(tiles: torch.Tensor, key: Int4Key) -> torch.Tensor:
@@ -142,14 +157,18 @@ def _checked_key(q: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | No
         if tensor is not None and tensor.device != q.device:
             raise InputError(f"q is on {q.device} but {name} is on {tensor.device}")
     group_size = PER_CHANNEL if groups == 1 and k not in GROUP_SIZES else k // groups
-    key = Int4Key(n, k, _dtype_name(scales.dtype, "scales"), group_size, zeros is not None)
+    key = Int4Key(n, k, dtype_name(scales.dtype, "scales"), group_size, zeros is not None)
     for name, codes in (("q", q), ("zeros", zeros)):
         if codes is not None and not _holds_codes(codes):
             raise InputError(f"{name} must hold integers from 0 to {LARGEST_CODE}")
+    _require_finite_weights(scales, key)
+    return key
+
+
+def _require_finite_weights(scales: torch.Tensor, key: Int4Key) -> None:
     # A kernel may form any code's value, padding included, and infinity times a zero activation is NaN.
     if not (scales * (LARGEST_CODE if key.zero_points else SYMMETRIC_ZERO)).isfinite().all():
         raise InputError(f"scales holds NaN, infinity, or a value so large that a weight would overflow {key.dtype}")
-    return key
 
 
 @functools.lru_cache(maxsize=4096)
@@ -167,7 +186,7 @@ def _require_matrix(tensor: torch.Tensor, name: str) -> None:
         raise InputError(f"{name} must be a matrix that is not empty, not of shape {list(tensor.shape)}")
 
 
-def _dtype_name(dtype: torch.dtype, of: str) -> str:
+def dtype_name(dtype: torch.dtype, of: str) -> str:
     for name, known in TORCH_DTYPES.items():
         if dtype == known:
             return name
