@@ -25,6 +25,10 @@ def families(op: str, device: Device) -> Mapping[str, Family[Any]]:
     return {family.name: family for family in registry.operation(op).families if family.runs_on(device)}
 
 
+def source_hash(key: Key, config: Config) -> str:
+    return instances(key.op)[config.instance].source_hash()
+
+
 def why_not(config: Config, key: Key, device: Device) -> str | None:
     """Why `config` cannot run `key` on `device`, if so."""
     instance = instances(key.op).get(config.instance)
@@ -48,7 +52,8 @@ def competitors(key: Key, device: Device, family: str | None = None) -> list[Ins
     return [each for each in instances(key.op).values() if each.family in names and not each.why_not(key, device)]
 
 
-def candidates(problem: Problem[Key], device: Device, family: str | None = None) -> dict[Config, Footprint]:
+@functools.lru_cache(maxsize=128)  # The search and the fallback rule ask for the same ones.
+def candidates(problem: Problem[Key], device: Device, family: str | None = None) -> Mapping[Config, Footprint]:
     """Every distinct valid config, less the M tiles that plainly cannot win."""
     available = competitors(problem.key, device, family)
     block_ms = {(each.family, each.block_m) for each in available}

@@ -9,23 +9,31 @@ from gemmtune.db.connection import DEFAULT_LOCATION
 from gemmtune.kernels import table_file
 from gemmtune.kernels.errors import InputError
 from gemmtune.tuner.cli import display, options
+from gemmtune.tuner.cli.shapes import Tp, Unfused
 from gemmtune.tuner.shapes import REFERENCE_GRID, keys_for, parse_ms
 
 
 def tune(
     preset: options.Preset = None,
     shapes: options.Shapes = None,
+    sources: Annotated[
+        list[str] | None, Option("--shapes", metavar="FILE", help="A model, table or log; may be repeated.")
+    ] = None,
+    tp: Tp = None,
+    unfused: Unfused = False,
     m: options.Ms = None,
     op: options.Op = "int4",
     dtype: options.Dtype = None,
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
+    fields: options.Fields = None,
     sampler: Annotated[str, Option(help="ranker, tpe or random.")] = "ranker",
     trials: Annotated[int, Option(help="Configs to measure for each M.")] = 16,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Measure every candidate.")] = False,
     time_budget: Annotated[float | None, Option(metavar="SECONDS", help="Stop after about this long.")] = None,
     family: Annotated[str | None, Option(help="Search only this kernel family.")] = None,
-    device: options.RunOn = None,
+    retry_failed: options.RetryFailed = False,
+    device: Annotated[list[str] | None, Option(help="cuda:N or cpu; may be repeated. By default every GPU.")] = None,
     db: options.Db = DEFAULT_LOCATION,
     output: options.Output = None,
 ) -> None:
@@ -35,20 +43,22 @@ def tune(
     entries = job.tune(
         shapes or (),
         preset=preset,
+        sources=sources or (),
+        tp=tp,
+        fused=not unfused,
         m=m,
         op=op,
-        dtype=dtype,
-        group_size=group_size,
-        zero_points=zero_points,
         sampler=sampler,
         trials=trials,
         exhaustive=exhaustive,
         time_budget=time_budget,
         family=family,
-        device=device,
+        retry_failed=retry_failed,
+        device=device or (),
         db=db,
         output=output,
         progress=True,
+        **options.key_fields(dtype, group_size, zero_points, fields),
     )
     display.tuned(entries)
 
@@ -61,6 +71,7 @@ def bench(
     dtype: options.Dtype = None,
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
+    fields: options.Fields = None,
     table: Annotated[Path | None, Option(metavar="FILE", help="Serve from this table first.")] = None,
     device: options.RunOn = None,
     as_json: options.Json = False,
@@ -72,7 +83,7 @@ def bench(
     where = devices.find_device(device)
     if not (preset or shapes):
         preset = "qwen2-72b" if where.type == "cuda" else "demo"
-    keys = keys_for(shapes or (), preset, op, {"dtype": dtype, "group_size": group_size, "zero_points": zero_points})
+    keys = keys_for(shapes or (), preset, op, options.key_fields(dtype, group_size, zero_points, fields))
     ms = parse_ms(REFERENCE_GRID if m is None else m)
     dispatch.load_table(table)
     cells = display.collect(bench.bench(keys, ms, where), len(keys) * len(ms), "bench")
@@ -87,15 +98,15 @@ def verify(
 ) -> None:
     """Check that each row is reachable, right, repeatable and capturable."""
     from gemmtune.kernels import devices
-    from gemmtune.tuner import verify
+    from gemmtune.tuner.measure import verification
     from gemmtune.tuner.measure.local import LocalWorker
     from gemmtune.tuner.regret import mean_and_worst, table_regrets
 
     loaded, where = table_file.read(table), devices.find_device(device)
-    entries = verify.served_entries(loaded, devices.describe(where))
+    entries = verification.served_entries(loaded, devices.describe(where))
     if not entries:
         raise InputError(f"{table} has no entry for {devices.describe(where).name}, so nothing can be verified here")
-    verdicts = display.collect(verify.verify(loaded, where), sum(len(entry.rows) for entry in entries), "verify")
+    verdicts = display.collect(verification.verify(loaded, where), sum(len(entry.rows) for entry in entries), "verify")
     display.verdicts(verdicts, skipped_entries=len(loaded) - len(entries))
     if any(verdict.fault for verdict in verdicts):
         raise Exit(1)
