@@ -13,7 +13,18 @@ if TYPE_CHECKING:
     from gemmtune.kernels.models.loading import load_checkpoint
     from gemmtune.kernels.models.swap import swap_linears
 
-__all__ = ["Config", "Int4Linear", "Int4Weight", "int4_gemm", "load_checkpoint", "load_table", "pack_int4", "quantize_int4", "swap_linears", "warmup"]
+__all__ = [
+    "Config",
+    "Int4Linear",
+    "Int4Weight",
+    "int4_gemm",
+    "load_checkpoint",
+    "load_table",
+    "pack_int4",
+    "quantize_int4",
+    "swap_linears",
+    "warmup",
+]
 
 # Loaded on first use, so that querying and exporting never import torch.
 _HOMES = {

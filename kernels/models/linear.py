@@ -51,7 +51,9 @@ class Int4Linear(nn.Module):
         if not weight.is_meta:
             return cls._holding(quantize_int4(weight, group_size, zero_points=zero_points), None, bias)
         n, k = weight.shape
-        return cls(k, n, bias is not None, group_size=group_size, zero_points=zero_points, device="meta", dtype=weight.dtype)
+        return cls(
+            k, n, bias is not None, group_size=group_size, zero_points=zero_points, device="meta", dtype=weight.dtype
+        )
 
     @classmethod
     def from_gptq(
@@ -70,7 +72,13 @@ class Int4Linear(nn.Module):
 
     @classmethod
     def from_awq(
-        cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor,
+        scales: Tensor,
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype | None = None,
     ) -> Self:
         """Takes the tensors of AWQ's GEMM version."""
         return cls._decoded(formats.decode_awq(qweight, qzeros, scales), bias, dtype)

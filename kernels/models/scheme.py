@@ -49,7 +49,9 @@ def _settings(folder: Path) -> dict[str, Any]:
     if (folder / "config.json").exists():
         config = read_json(folder / "config.json")
         text = _object(config.get("text_config") or {}, "text_config")
-        settings |= _object(config.get("quantization_config") or text.get("quantization_config") or {}, "quantization_config")
+        settings |= _object(
+            config.get("quantization_config") or text.get("quantization_config") or {}, "quantization_config"
+        )
     if not settings:
         raise InputError("no config.json here has a quantization_config; for an unquantised model, use swap_linears")
     return settings
@@ -58,7 +60,9 @@ def _settings(folder: Path) -> dict[str, Any]:
 def _compressed(settings: dict[str, Any]) -> Scheme:
     _require("format", settings.get("format"), "pack-quantized")
     if settings.get("transform_config"):
-        raise InputError("transform_config rotates the activations, which is not supported; use a checkpoint without it")
+        raise InputError(
+            "transform_config rotates the activations, which is not supported; use a checkpoint without it"
+        )
     weights = []
     for name, group in _object(settings.get("config_groups"), "config_groups").items():
         each = _object(_object(group, name).get("weights"), f"{name}.weights")
