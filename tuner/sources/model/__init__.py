@@ -86,9 +86,14 @@ def _demand(gemm: _Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> 
     first = parts[0]
     try:
         shapes = [shard(part, tp) for part in parts]
-        key = keys.make(sum(n for n, _ in shapes), shapes[0][1], (*dtype, *scheme.fields))
-        if scheme.act_order and key.k != first.k and key.fields.get("group_size") != PER_CHANNEL:
-            raise InputError("act-order scatters each group over K, so splitting K breaks the groups; use tp 1")
+        n, k, stated = sum(n for n, _ in shapes), shapes[0][1], (*dtype, *scheme.fields)
+        group = int(keys.make(n, first.k, stated).fields.get("group_size", PER_CHANNEL))
+        if k != first.k and group != PER_CHANNEL:
+            if scheme.act_order:
+                raise InputError("act-order scatters each group over K, so splitting K breaks the groups; use tp 1")
+            if k % group:
+                raise InputError(f"a shard's K={k} breaks a group of {group}; use another tp or a smaller group size")
+        key = keys.make(n, k, stated)
     except InputError as error:
         raise InputError(f"{name} at tp {tp}: {error}") from None
     return Demand(key, count=count, layers=(name,), tp=(tp,), experts=first.experts, top_k=first.top_k)
