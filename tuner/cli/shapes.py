@@ -24,18 +24,20 @@ def shapes(
     ],
     tp: Tp = None,
     unfused: Unfused = False,
+    op: options.Op = "int4",
     dtype: options.Dtype = None,
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
+    fields: options.Fields = None,
     as_json: options.Json = False,
 ) -> None:
     """Print the shapes in a model, a table or a log. The options override what it says."""
     from gemmtune.tuner import sources
 
-    fields = {"dtype": dtype, "group_size": group_size, "zero_points": zero_points}
+    given = options.key_fields(dtype, group_size, zero_points, fields)
     with plain_warnings():
-        demands = sources.read(source, tp=tp, fused=not unfused, fields=fields)
-    records = [_record(each) for each in demands]
+        demands = sources.read(source, tp=tp, fused=not unfused, op=op, fields=given)
+    records = [_record(each) for each in sorted(demands, key=lambda each: not each.captured)]
     if as_json:
         print("[", ",\n".join(map(json.dumps, records)), "]", sep="\n")
     else:

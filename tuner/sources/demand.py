@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from gemmtune.kernels.problem import FieldValue, Key
-from gemmtune.kernels.registry import make_key
+from gemmtune.kernels.registry import KEY_TYPES, make_key
 
 Stated = tuple[tuple[str, FieldValue], ...]  # The key fields that a source gives, beyond N and K.
 
@@ -34,7 +34,10 @@ class KeyMaker:
         self.make(1024, 1024, ())  # A bad option must not be blamed on a line of the file.
 
     def _make(self, n: int, k: int, stated: Stated, op: str | None = None) -> Key:
-        return make_key(op or self._op, {"n": n, "k": k, **dict(stated), **self._given})
+        op = op or self._op
+        # A source states what it knows, whatever the operation; only the caller can name a field by mistake.
+        known = {name: value for name, value in stated if op in KEY_TYPES and name in KEY_TYPES[op].__match_args__}
+        return make_key(op, {"n": n, "k": k, **known, **self._given})
 
 
 def merged(demands: Iterable[Demand]) -> list[Demand]:

@@ -50,6 +50,8 @@ def load(source: str | os.PathLike[str]) -> Document:
         raise InputError(f"cannot read {name}: {error.strerror}; name a file, a model folder or a hub id") from None
     if len(text) > LARGEST_BYTES or text.count("\n") > MOST_LINES:
         raise too_large
+    if not text or text.isspace():
+        raise InputError(f"{name} is empty")
     return Document(name, text)
 
 

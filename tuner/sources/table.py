@@ -18,17 +18,17 @@ _DELIMITERS = ",;\t|"
 _TRAFFIC = ["op", "n", "k", "dtype", "group_size", "zero_points", "m", "count", "misses", "captured"]
 _ALIASES = {"b": "batch", "batch_count": "batch", "calls": "count", "groupsize": "group_size", "a_type": "dtype"}
 _ROW = re.compile(r"(?!#).*\d\W*[,;\t| ]")
-_RULE = re.compile(r":?[-=]{3,}:?|")
+_RULE = re.compile(r":?[-=]{3,}:?|:-+:?|-+:|```\w*|")  # What Markdown draws around a table.
 
 
 def read(document: Document, keys: KeyMaker) -> Iterator[Demand]:
     first, delimiter = _find_header(document)
     rows = _rows(document, first, delimiter)
     layout, batched, cut = None, [], []
-    unfinished = document.text.count("\n") + 1  # No row has this number if the text ends with a line break.
+    unended = document.text.count("\n") + 1  # No row has this number if the text ends with a line break.
     for line, row in rows:
         try:
-            if layout and layout.is_traffic and (line == unfinished or _is_spliced(row)):
+            if layout and layout.is_traffic and _is_cut(row, line == unended):
                 cut.append(line)
             elif layout is None or _is_header(row):
                 layout = _Layout(row, delimiter, keys)
@@ -129,7 +129,9 @@ def _is_header(row: Sequence[str]) -> bool:
     return not any(map(str.isdecimal, row)) and {"n", "k"} <= set(map(_column_name, row))
 
 
-def _is_spliced(row: Sequence[str]) -> bool:
+def _is_cut(row: Sequence[str], is_unended: bool) -> bool:
     """Whether a traffic line was cut short, perhaps with another process's first line appended to it."""
+    if is_unended and row[-1].lower() not in ("true", "false"):
+        return True
     starts = ("op", *KEY_TYPES)
     return len(row) != len(_TRAFFIC) or (row[0] not in starts and row[0].endswith(starts))

@@ -1,3 +1,4 @@
+import sys
 from collections import Counter
 
 import pytest
@@ -6,8 +7,6 @@ import torch
 from gemmtune.tuner.sources import read
 from gemmtune.tuner.sources.model.architectures import ARCHITECTURES
 from tests.tuner.sources.configs import DEEPSEEK, DENSE, MIXTRAL, QWEN_MOE, WIDE_HEADS
-
-transformers = pytest.importorskip("transformers")
 
 SPECIAL = {"mixtral": MIXTRAL, "qwen2_moe": QWEN_MOE, "qwen3_moe": QWEN_MOE}
 SPECIAL |= dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2"), DEEPSEEK)
@@ -21,7 +20,14 @@ CONFIGS += [
 ]
 
 
-def built(config):
+@pytest.fixture
+def transformers(monkeypatch):
+    # With the repository's root on the path, transformers would take our folder for Hugging Face's `kernels`.
+    monkeypatch.setitem(sys.modules, "kernels", None)
+    return pytest.importorskip("transformers")
+
+
+def built(transformers, config):
     """The (N, K, experts) of the blocks' matrices, routers aside. Kimi K2 runs on DeepSeek V3's classes."""
     settings = dict(config)
     kind = settings.pop("model_type").replace("kimi_k2", "deepseek_v3")
@@ -39,10 +45,10 @@ def built(config):
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config["model_type"])
-def test_the_shapes_are_those_that_transformers_builds(source, config):
+def test_the_shapes_are_those_that_transformers_builds(transformers, source, config):
     demands = read(source(config), fused=False)
     expected, experts = Counter(), {}
-    for (n, k, number), count in built(config).items():
+    for (n, k, number), count in built(transformers, config).items():
         expected[n, k] += count
         experts[n, k] = max(number, experts.get((n, k), 0))
     assert {(each.key.n, each.key.k): each.count for each in demands} == expected

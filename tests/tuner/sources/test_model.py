@@ -82,6 +82,10 @@ def test_the_key_comes_from_the_config(source, settings, group_size, zero_points
     )
 
 
+def test_the_older_name_of_the_quantisation_section_is_read(source):
+    assert {each.key.group_size for each in read(source(DENSE | {"compression_config": compressed()}))} == {32}
+
+
 def test_given_fields_override_the_config(source):
     demands = read(source(quantized(AWQ)), fields={"dtype": "fp16", "group_size": None, "zero_points": False})
     assert by_layer(demands)["o_proj"].key == Int4Key(1024, 1024, "fp16", 32, False)
@@ -126,6 +130,7 @@ def test_a_multimodal_config_gives_its_language_model(source, inside):
         (DENSE | {"hidden_size": 1024.5}, None, "hidden_size is 1024.5"),
         (DENSE | {"num_hidden_layers": 10**9}, None, "num_hidden_layers .* 1 to 512"),
         ({"text_config": DENSE | {"model_type": "gemma3_text"}}, None, "text_config.head_dim is missing"),
+        (DENSE | {"per_layer_config": {"1": {"intermediate_size": 512}}}, None, "per_layer_config"),
         (DENSE, "3", "8 heads cannot be split among 3"),
         (DENSE | {"intermediate_size": 384}, "2", "down_proj at tp 2: .*K=192 breaks a group of 128"),
         (quantized(GPTQ | {"desc_act": True}), "2", "o_proj at tp 2: act-order"),

@@ -4,12 +4,9 @@ from hypothesis import strategies as st
 
 from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.tuner.sources import Demand, document, read
+from gemmtune.tuner.sources import document, read
 
 CLEAN = [(1, 4096, 1024, 1), (16, 512, 8192, 1)]
-HEADER = "op,n,k,dtype,group_size,zero_points,m,count,misses,captured\n"
-LINE = "int4,4096,1024,bf16,-1,True,16,25,3,False\n"
-SERVED = Demand(Int4Key(4096, 1024, "bf16", -1, True), 16, 25, misses=3)
 
 
 @pytest.mark.parametrize(
@@ -21,6 +18,7 @@ SERVED = Demand(Int4Key(4096, 1024, "bf16", -1, True), 16, 25, misses=3)
         "Sizes of M N and K\nM,N,K,\n1,4096.0,1024,\n# decode\n16,512,8192,\n",
         'M,N,K,op\n"1", "4,096",1024,"two\nlines"\n16,512,8192,o_proj\n',
         "| M | N | K |\n|---|--:|---|\n| 1 | 4096 | 1024 |\n| 16 | 512 | 8192 |\n",
+        "```csv\nM,N,K\n1,4096,1024\n16,512,8192\n```\n",
         "# M   N     K\n  1   4096  1024\n  16  512   8192\n",
         "M (tokens),N,K\n1,4096,1024\n\ufeffK,N,M\n8192,512,16\n",
         "Größen\nM,N,K\n1,4096,1024\n16,512,8192\n".encode("cp1252"),
@@ -75,11 +73,11 @@ def test_a_batch_counts_as_that_many_calls(rows):
         ("N,K,captured\n64,128,maybe", "line 2: captured is 'maybe'"),
         ('N,K,note\n64,128,"open\n64,256,x\n', "line 2: a quotation mark"),
         ("M,N,K,n\n1,64,128,5", "line 1: 2 columns give n"),
-        (HEADER + LINE.replace("int4", "int3"), "line 2: there is no operation 'int3'"),
         ("token,model_dim,inter_dim\n1,64,128", "MoE tables"),
         ("1,64,128\n", "no header"),
         ("N,K\n64,128\n".encode("utf-16"), "UTF-8"),
         ("M,N,K", "no GEMM"),
+        ("\ufeff\n", "is empty"),
     ],
     ids=lambda value: repr(value)[:40],
 )
@@ -103,16 +101,3 @@ def test_a_file_past_a_limit_is_refused(source):
         file.truncate(document.LARGEST_BYTES + 1)
     with pytest.raises(InputError, match="past the limit"):
         read(path)
-
-
-def test_the_traffic_of_several_processes_is_summed(source):
-    path = source(HEADER + LINE + HEADER + LINE.replace("False", "True") + LINE)
-    assert read(path) == [Demand(SERVED.key, 16, 75, captured=True, misses=9)]
-
-
-@pytest.mark.parametrize("appended", ["", HEADER + LINE], ids=["last", "followed"])
-def test_a_traffic_line_cut_anywhere_is_skipped_with_a_warning(source, appended):
-    for length in range(1, len(LINE)):
-        with pytest.warns(UserWarning, match="line 3: skipped"):
-            (found,) = read(source(HEADER + LINE + LINE[:length] + appended))
-        assert (found.key, found.m, found.count) == (SERVED.key, 16, 50 if appended else 25)

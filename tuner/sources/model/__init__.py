@@ -18,6 +18,7 @@ from gemmtune.tuner.sources.model.sharding import shard
 # Where the blocks sit in a text model, and in a multimodal one as different releases save it.
 _TEXT_ROOTS = ("model",)
 _NESTED_ROOTS = ("model", "language_model.model", "model.language_model", "thinker.model")
+_QUANTIZATION = ("quantization_config", "compression_config")  # Early compressed-tensors wrote the second.
 
 _Gemm = tuple[str, tuple[Linear, ...], Scheme]  # A name, and the layers that run as one under it.
 
@@ -54,8 +55,8 @@ def read(document: Document, keys: KeyMaker, tps: Sequence[int], fused: bool) ->
 def _gemms(levels: Sequence[Settings], fused: bool) -> Iterator[_Gemm]:
     """`levels` runs from the language model's config out to the file's."""
     config, roots = levels[0], _NESTED_ROOTS if len(levels) > 1 else _TEXT_ROOTS
-    quantized = next((each for each in levels if each.has("quantization_config")), config)
-    rule = rule_for(quantized.section("quantization_config"))
+    sections = (each.section(name) for each in levels for name in _QUANTIZATION if each.has(name))
+    rule = rule_for(next(sections, Settings({})))
     for index, block in enumerate(blocks(config)):
         families: dict[str, list[tuple[Linear, Scheme | None]]] = {}
         for linear in block:

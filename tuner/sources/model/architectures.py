@@ -33,6 +33,8 @@ def blocks(config: Settings) -> list[Block]:
             f"the layers of model_type {kind!r} are not known; list them in a table of N and K "
             f"(known: {', '.join(ARCHITECTURES)})"
         )
+    if config.values.get("per_layer_config"):
+        raise InputError("per_layer_config lets the blocks differ in size; list the layers in a table of N and K")
     attention, feed_forward = ARCHITECTURES[kind]
     count = config.size("num_hidden_layers", high=MOST_BLOCKS)
     return [(*attention(config), *feed_forward(config, index)) for index in range(count)]

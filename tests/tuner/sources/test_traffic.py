@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from gemmtune.kernels import int4_gemm, quantize_int4
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.problem import Problem
+from gemmtune.kernels.traffic import Recorder
+from gemmtune.tuner import plan
+from gemmtune.tuner.sources import Demand, read
+
+HEADER = "op,n,k,dtype,group_size,zero_points,m,count,misses,captured\n"
+LINE = "int4,4096,1024,bf16,-1,True,16,25,3,False\n"
+SERVED = Demand(Int4Key(4096, 1024, "bf16", -1, True), 16, 25, misses=3)
+
+
+def test_what_the_dispatcher_records_is_read_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMTUNE_RECORD", str(tmp_path / "traffic"))
+    monkeypatch.setattr("gemmtune.kernels.traffic.FLUSH_INTERVAL_S", -1)
+    w = quantize_int4(torch.randn(64, 256).bfloat16(), group_size=64)
+    for m in (3, 40, 3, 3):
+        int4_gemm(torch.randn(m, 256).bfloat16(), w)
+    key = Int4Key(64, 256, "bf16", 64)
+    assert read(tmp_path / "traffic") == [Demand(key, 3, 3, misses=3), Demand(key, 40, 1, misses=1)]
+
+
+def test_a_budget_goes_to_captured_calls_and_then_to_where_the_time_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    recorder = Recorder(tmp_path / "traffic")
+    for m, calls, on_gpu in [(32, 1, False), (16, 500, False), (8, 1, True)]:
+        launch = recorder.counting(lambda: None, Problem(SERVED.key, m), is_tuned=True, on_gpu=on_gpu)
+        for _ in range(calls):
+            launch()
+    recorder.flush()
+    tiers = plan.tiers(plan.cells(read(tmp_path / "traffic")), has_budget=True)
+    assert [task.ms for (task,) in tiers] == [[8], [16], [32]]
+
+
+def test_an_unknown_operation_is_refused(source):
+    with pytest.raises(InputError, match="line 2: there is no operation 'int3'"):
+        read(source(HEADER + LINE.replace("int4", "int3")))
+
+
+def test_the_traffic_of_several_processes_is_summed(source):
+    path = source(HEADER + LINE + HEADER + LINE.replace("False", "True") + LINE)
+    assert read(path) == [Demand(SERVED.key, 16, 75, captured=True, misses=9)]
+
+
+def test_a_whole_traffic_line_needs_no_line_break(source):
+    assert read(source(HEADER + LINE.rstrip())) == [SERVED]
+
+
+@pytest.mark.parametrize("appended", ["", HEADER + LINE], ids=["last", "followed"])
+def test_a_traffic_line_cut_anywhere_is_skipped_with_a_warning(source, appended):
+    for length in range(1, len(LINE) - 1):
+        with pytest.warns(UserWarning, match="line 3: skipped"):
+            (found,) = read(source(HEADER + LINE + LINE[:length] + appended))
+        assert (found.key, found.m, found.count) == (SERVED.key, 16, 50 if appended else 25)
