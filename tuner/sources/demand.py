@@ -36,7 +36,8 @@ class KeyMaker:
     def _make(self, n: int, k: int, stated: Stated, op: str | None = None) -> Key:
         op = op or self._op
         # A source states what it knows, whatever the operation; only the caller can name a field by mistake.
-        known = {name: value for name, value in stated if op in KEY_TYPES and name in KEY_TYPES[op].__match_args__}
+        names = {field.name for field in dataclasses.fields(KEY_TYPES[op])} if op in KEY_TYPES else set()
+        known = {name: value for name, value in stated if name in names}
         return make_key(op, {"n": n, "k": k, **known, **self._given})
 
 

@@ -53,3 +53,9 @@ def test_the_shapes_are_those_that_transformers_builds(transformers, source, con
         experts[n, k] = max(number, experts.get((n, k), 0))
     assert {(each.key.n, each.key.k): each.count for each in demands} == expected
     assert {(each.key.n, each.key.k): each.experts for each in demands} == experts
+
+
+@pytest.mark.parametrize("config", [each for each in CONFIGS if each["model_type"] != "kimi_k2"])
+def test_a_config_reads_the_same_after_transformers_saves_it(transformers, source, tmp_path, config):
+    transformers.AutoConfig.for_model(**config).save_pretrained(tmp_path)
+    assert read(tmp_path) == read(source(config))

@@ -143,6 +143,7 @@ def test_a_multimodal_config_gives_its_language_model(source, inside):
         (quantized(compressed(["re:.*"])), None, "no layer"),
         (quantized(compressed([r"re:.*experts\.3\."]), MIXTRAL), None, "not all quantised alike"),
         ('{\n"model_type": "llama",\n}', None, "line [23]: this is not valid JSON"),
+        ('// mine\n{"model_type": "llama"}', None, "line 1: this is not valid JSON"),
         (DENSE, "0", "tp must be"),
         (DENSE, "1,two", "tp must be"),
     ],

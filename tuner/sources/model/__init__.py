@@ -24,7 +24,8 @@ _Gemm = tuple[str, tuple[Linear, ...], Scheme]  # A name, and the layers that ru
 
 
 def recognises(text: str) -> bool:
-    return bool(re.match(r"\s*\{", text))
+    """Also under a comment or a Markdown fence, so that the refusal is about JSON and not about a table's header."""
+    return bool(re.match(r"\s*(?:(?://|/\*|#|```).*\n\s*){0,100}\{", text))
 
 
 def read(document: Document, keys: KeyMaker, tps: Sequence[int], fused: bool) -> list[Demand]:
