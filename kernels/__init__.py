@@ -6,22 +6,37 @@ from typing import TYPE_CHECKING
 from gemmtune.kernels.problem import Config
 
 if TYPE_CHECKING:
+    from gemmtune.kernels.batched.gemm import batched_gemm
     from gemmtune.kernels.dispatch import load_table
-    from gemmtune.kernels.int4.gemm import int4_gemm, warmup
+    from gemmtune.kernels.grouped.gemm import grouped_gemm
+    from gemmtune.kernels.int4.gemm import int4_gemm
     from gemmtune.kernels.int4.packing import Int4Weight, pack_int4, quantize_int4
+    from gemmtune.kernels.int4x4.gemm import int4x4_gemm
+    from gemmtune.kernels.int4x4.nibbles import pack_int4x4
+    from gemmtune.kernels.int8.gemm import int8_gemm
+    from gemmtune.kernels.int8.packing import Int8Weight, pack_int8, quantize_int8
     from gemmtune.kernels.models.linear import Int4Linear
     from gemmtune.kernels.models.loading import load_checkpoint
     from gemmtune.kernels.models.swap import swap_linears
+    from gemmtune.kernels.warming import warmup
 
 __all__ = [
     "Config",
     "Int4Linear",
     "Int4Weight",
+    "Int8Weight",
+    "batched_gemm",
+    "grouped_gemm",
     "int4_gemm",
+    "int4x4_gemm",
+    "int8_gemm",
     "load_checkpoint",
     "load_table",
     "pack_int4",
+    "pack_int4x4",
+    "pack_int8",
     "quantize_int4",
+    "quantize_int8",
     "swap_linears",
     "warmup",
 ]
@@ -30,13 +45,21 @@ __all__ = [
 _HOMES = {
     "Int4Linear": "models.linear",
     "Int4Weight": "int4.packing",
+    "Int8Weight": "int8.packing",
+    "batched_gemm": "batched.gemm",
+    "grouped_gemm": "grouped.gemm",
     "int4_gemm": "int4.gemm",
+    "int4x4_gemm": "int4x4.gemm",
+    "int8_gemm": "int8.gemm",
     "load_checkpoint": "models.loading",
     "load_table": "dispatch",
     "pack_int4": "int4.packing",
+    "pack_int4x4": "int4x4.nibbles",
+    "pack_int8": "int8.packing",
     "quantize_int4": "int4.packing",
+    "quantize_int8": "int8.packing",
     "swap_linears": "models.swap",
-    "warmup": "int4.gemm",
+    "warmup": "warming",
 }
 
 if not TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 from gemmtune.kernels import registry
 from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.family import Family, Footprint, Instance
-from gemmtune.kernels.problem import Config, Device, Key, Problem, ceil_div
+from gemmtune.kernels.problem import Config, Device, Key, Problem
 
 SMALL_BLOCK_M, MOST_SMALL_BLOCKS = 64, 8
 
@@ -57,7 +57,7 @@ def candidates(problem: Problem[Key], device: Device, family: str | None = None)
     """Every distinct valid config, less the M tiles that plainly cannot win."""
     available = competitors(problem.key, device, family)
     block_ms = {(each.family, each.block_m) for each in available}
-    wanted = {(name, block_m) for name, block_m in block_ms if _may_win(problem.m, name, block_m, block_ms)}
+    wanted = {(name, block_m) for name, block_m in block_ms if _may_win(problem, name, block_m, block_ms)}
     found: dict[Config, Footprint] = {}
     for instance in available:
         if (instance.family, instance.block_m) in wanted:
@@ -67,10 +67,11 @@ def candidates(problem: Problem[Key], device: Device, family: str | None = None)
     return found
 
 
-def _may_win(m: int, family: str, block_m: int, block_ms: set[tuple[str, int]]) -> bool:
-    blocks = ceil_div(m, block_m)
-    only_pads = any(name == family and other < block_m and ceil_div(m, other) == blocks for name, other in block_ms)
-    return not only_pads and (block_m >= SMALL_BLOCK_M or blocks <= MOST_SMALL_BLOCKS)
+def _may_win(problem: Problem[Key], family: str, block_m: int, block_ms: set[tuple[str, int]]) -> bool:
+    blocks = functools.partial(problem.key.m_blocks, problem.m)
+    own = blocks(block_m)
+    only_pads = any(name == family and other < block_m and blocks(other) == own for name, other in block_ms)
+    return not only_pads and (block_m >= SMALL_BLOCK_M or own <= MOST_SMALL_BLOCKS * problem.key.products(problem.m))
 
 
 def compile_pool() -> ThreadPoolExecutor:

@@ -41,7 +41,7 @@ class Launches(NamedTuple):
     @staticmethod
     def row(problem: Problem[Key], device: Device, footprint: Footprint) -> tuple[int, ...]:
         key = problem.key
-        return (problem.m, key.n, key.k, key.traffic_bytes(problem.m), device.sm_count, *footprint)
+        return (key.rows(problem.m), key.n, key.k, key.traffic_bytes(problem.m), device.sm_count, *footprint)
 
     @classmethod
     def stack(cls, rows: list[tuple[int, ...]]) -> "Launches":

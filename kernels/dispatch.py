@@ -75,6 +75,14 @@ class Dispatcher:
             return launch
         raise CompileError(f"no instance for {problem.key} compiles on {device.name}")
 
+    def launch_for(self, key: Key, m: int, where: torch.device, config: Config | None) -> Launch:
+        """`bind`, remembered."""
+        signature = (key, m, where, config)
+        launch: Launch | None = self.plans.get(signature)
+        if launch is None:
+            self.remember(signature, launch := self.bind(Problem(key, m), where, config))
+        return launch
+
     def remember(self, signature: Hashable, plan: object) -> None:
         if len(self.plans) >= MOST_PLANS:
             self.plans.clear()

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from gemmtune.kernels import catalog
+from gemmtune.kernels import catalog, registry
 from gemmtune.kernels.cost import CostModel, Launches
 from gemmtune.kernels.ladder import rung_above
 from gemmtune.kernels.problem import Config, Device, Key, Problem
@@ -19,6 +19,8 @@ def fallbacks(problem: Problem[Key], device: Device, family: str | None = None) 
 
     M is rounded up to a rung, which bounds the instances that a server can come to need.
     """
+    if family is None and (default := registry.operation(problem.key.op).default):
+        return (default,)
     return _ranked(Problem(problem.key, rung_above(problem.m)), device, family)
 
 

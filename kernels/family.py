@@ -57,9 +57,8 @@ class Instance(ABC, Generic[K]):
     def kbatches(self) -> Sequence[int]:
         """The KBatch values worth searching, ascending. Every value from 1 to the last is legal."""
 
-    @classmethod
     @abstractmethod
-    def source_hash(cls) -> str:
+    def source_hash(self) -> str:
         """Changes when the kernel's source does, which makes its measurements stale."""
 
     def why_not(self, key: K, device: Device) -> str | None:
@@ -78,7 +77,7 @@ class Instance(ABC, Generic[K]):
             teams=1,
             resident=1,
             slots=device.sm_count,
-            blocks=ceil_div(problem.m, self.block_m) * ceil_div(problem.key.n, self.block_n) * parts,
+            blocks=problem.key.m_blocks(problem.m, self.block_m) * ceil_div(problem.key.n, self.block_n) * parts,
             depth=ceil_div(steps, parts) * self.block_k,
             tiles=1,
             parts=parts,

@@ -8,6 +8,7 @@ from gemmtune.kernels.errors import InputError
 
 FieldValue = int | str | bool
 LARGEST_SIDE = 1 << 21
+DTYPES = ("fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,31 @@ class Key(ABC):
     def fields(self) -> dict[str, FieldValue]:
         return {name: getattr(self, name) for name in self.__match_args__}
 
+    def rows(self, m: int) -> int:
+        """Of all the products that one call computes."""
+        return m
+
+    def m_blocks(self, m: int, block_m: int) -> int:
+        """The blocks that those rows fill, no two products sharing one."""
+        return ceil_div(m, block_m)
+
+    def products(self, m: int) -> int:
+        """Those that have rows."""
+        return self.m_blocks(m, m)
+
     def flops(self, m: int) -> int:
-        return 2 * m * self.n * self.k
+        return 2 * self.rows(m) * self.n * self.k
 
     @abstractmethod
     def weight_bytes(self) -> int: ...
 
+    def read_bytes(self, m: int) -> int:
+        """Of the weights that one call needs."""
+        return self.weight_bytes()
+
     def traffic_bytes(self, m: int) -> int:
         """The bytes moved if each operand is read once and the output written once."""
-        return self.weight_bytes() + 2 * m * (self.n + self.k)
+        return self.read_bytes(m) + 2 * self.rows(m) * (self.n + self.k)
 
     def __str__(self) -> str:
         rest = (f"{name}={value}" for name, value in self.fields.items() if name not in ("n", "k"))
@@ -92,6 +109,11 @@ class Environment:
     driver: str
     compiler: str
     torch: str
+
+
+def check_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise InputError(f"dtype must be fp16 or bf16, not {dtype!r}")
 
 
 def ceil_div(a: int, b: int) -> int:

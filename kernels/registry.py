@@ -6,16 +6,22 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gemmtune.kernels.batched.key import BatchedKey
 from gemmtune.kernels.ck.key import CkKey
 from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.grouped.key import GroupedKey
 from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.int4x4.key import Int4x4Key
+from gemmtune.kernels.int8.key import Int8Key
 from gemmtune.kernels.problem import FieldValue, Key
 
 if TYPE_CHECKING:
     from gemmtune.kernels.operation import Operation
 
 # The operation `op` lives in the folder of that name, whose operation.py defines OPERATION.
-KEY_TYPES: Mapping[str, type[Key]] = {key_type.op: key_type for key_type in (Int4Key, CkKey)}
+KEY_TYPES: Mapping[str, type[Key]] = {
+    key_type.op: key_type for key_type in (Int4Key, Int8Key, GroupedKey, BatchedKey, Int4x4Key, CkKey)
+}
 
 
 def make_key(op: str, fields: Mapping[str, FieldValue]) -> Key:

@@ -13,10 +13,15 @@ from gemmtune.kernels.problem import Config, Key, Problem
 from gemmtune.tuner.measure import stopwatch
 from gemmtune.tuner.measure.stopwatch import Batch, Stopwatch
 
-OURS, FLOOR = "gemmtune", "floor"
+OURS = "gemmtune"
 ROUNDS, SAMPLE_LENGTH = 9, 3  # A sample is this many times as long as the tuner's.
 HOST_CALLS = 100
-BANDS: Mapping[str, range] = {"M <= 16": range(17), "decode": range(129), "prefill": range(129, 1 << 31)}
+BANDS: Mapping[str, range] = {
+    "M <= 16": range(17),
+    "M <= 128": range(129),
+    "M > 128": range(129, 1 << 31),
+    "all": range(1 << 31),
+}
 
 
 @dataclass(frozen=True)
@@ -45,12 +50,12 @@ def bench(keys: Sequence[Key], ms: Sequence[int], where: torch.device) -> Iterat
 
 
 def summarise(cells: Sequence[Cell]) -> list[Summary]:
-    """Our speed as a multiple of each peer's. The floor says nothing about prefill."""
+    """Our speed as a multiple of each peer's."""
     peers = dict.fromkeys(peer for cell in cells for peer in cell.times_us if peer != OURS)
     summaries = []
     for (band, ms), peer in itertools.product(BANDS.items(), peers):
         speedups = [cell.speedup(peer) for cell in cells if cell.problem.m in ms and peer in cell.times_us]
-        if speedups and (band, peer) != ("prefill", FLOOR):
+        if speedups:
             summaries.append(Summary(band, peer, statistics.geometric_mean(speedups), min(speedups)))
     return summaries
 
@@ -63,19 +68,18 @@ def _bench_key(key: Key, ms: Sequence[int], where: torch.device, watch: Stopwatc
         for name, peer in peers.items()
     }
     with catalog.compile_pool() as pool:  # A first call may compile for seconds.
-        firsts = [
-            (for_m, m) for m in ms for name, peer in peers.items() if m <= peer.largest_m for for_m in copies[name][0]
-        ]
+        firsts = [(for_m, m) for m in ms for name, peer in peers.items() if m in peer.ms for for_m in copies[name][0]]
         for first in [pool.submit(_call_once, *each, where) for each in firsts]:
             first.result()
     for m in ms:
         problem = Problem(key, m)
         arms: list[tuple[str, Batch]] = []
-        for name in (name for name, peer in peers.items() if m <= peer.largest_m):
+        for name in (name for name, peer in peers.items() if m in peer.ms):
             for variant in zip(*copies[name], strict=True):
-                calls = [for_m(m) for for_m in variant]
+                turns = stopwatch.turns(variant, watch.calls_for(problem) * SAMPLE_LENGTH)
+                calls = [for_m(m, turn) for for_m, turn in turns]
                 calls[0]()
-                arms.append((name, stopwatch.cycle(calls, watch.calls_for(problem) * SAMPLE_LENGTH)))
+                arms.append((name, calls))
         samples = stopwatch.interleave(watch, [batch for _, batch in arms], ROUNDS)
         host = _host_times([batch[0] for _, batch in arms], where) if m == ms[0] and where.type == "cuda" else []
         names = [name for name, _ in arms]
@@ -83,10 +87,10 @@ def _bench_key(key: Key, ms: Sequence[int], where: torch.device, watch: Stopwatc
         yield Cell(problem, config, best_variants(names, samples), best_variants(names, host))
 
 
-def _call_once(for_m: Callable[[int], Callable[[], object]], m: int, where: torch.device) -> None:
+def _call_once(for_m: Callable[[int, int], Callable[[], object]], m: int, where: torch.device) -> None:
     if where.type == "cuda":
         torch.cuda.set_device(where)  # A new thread has no context yet.
-    for_m(m)()
+    for_m(m, 0)()
 
 
 def _host_times(calls: Sequence[Callable[[], object]], where: torch.device) -> list[list[float]]:

@@ -8,13 +8,18 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmtune.kernels.errors import CompileError
 from gemmtune.kernels.files import write_atomically
 
-SHARED_HEADERS = Path(__file__).with_name("include")
+INCLUDE_PATH = (Path(__file__).with_name("include"), Path(__file__).parent.parent)
 INSTANCE_HEADER = "instance.cuh"
+
+
+class Source(NamedTuple):
+    path: Path
+    headers: Path | None = None  # a folder to search before the include path
 
 
 @functools.cache
@@ -30,25 +35,29 @@ def version() -> str | None:
 
 
 @functools.cache
-def sources(path: Path) -> Mapping[str, str]:
-    """The text of a file and of all that it includes, by name, itself first."""
-    texts = {path.name: path.read_text()}
-    for name in re.findall(r'^#include "(.+?)"', texts[path.name], re.MULTILINE):
-        if name != INSTANCE_HEADER:
-            texts |= sources(path.with_name(name) if path.with_name(name).exists() else SHARED_HEADERS / name)
+def sources(source: Source) -> Mapping[str, str]:
+    """The text of a file and of all that it may include, by name, itself first."""
+    folders = (source.headers or source.path.parent, *INCLUDE_PATH)
+    texts = {source.path.name: source.path.read_text()}
+    unread = list(texts.values())
+    while unread:
+        for name in re.findall(r'^#include "(.+?)"', unread.pop(), re.MULTILINE):
+            if name not in (INSTANCE_HEADER, *texts):
+                texts[name] = next(folder / name for folder in folders if (folder / name).exists()).read_text()
+                unread.append(texts[name])
     return texts
 
 
 @functools.cache
-def source_hash(path: Path) -> str:
+def source_hash(source: Source) -> str:
     """Ignores comments and spacing, so that rewording makes no measurement stale."""
-    code = re.sub(r"//.*|\s", "", "\n".join(sources(path).values()))
+    code = re.sub(r"//.*|\s", "", "\n".join(sources(source).values()))
     return hashlib.sha256(code.encode()).hexdigest()[:12]
 
 
-def build(path: Path, instance_header: str, arch: str) -> bytes:
+def build(source: Source, instance_header: str, arch: str) -> bytes:
     """The cubin of a source file, with `instance_header` as its instance.cuh."""
-    texts = {**sources(path), INSTANCE_HEADER: instance_header}
+    texts = {**sources(source), INSTANCE_HEADER: instance_header}
     options = [f"-arch={arch}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
     digest = hashlib.sha256(json.dumps([texts, options, version()]).encode()).hexdigest()
     folder = Path(os.environ.get("GEMMTUNE_CACHE") or "~/.cache/gemmtune").expanduser()

@@ -101,7 +101,7 @@ def _launch_config(grid: tuple[int, int], threads: int, shared_bytes: int, clust
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(index: int, rows: int, columns: int, box_rows: int, address: int, stride: int) -> bytes:
+def tensor_map(index: int, box_rows: int, address: int, stride_bytes: int, row_bytes: int, rows: int) -> bytes:
     """A TMA descriptor of a 16-bit matrix, copied in swizzled boxes of 64 columns."""
     with _on_device(index):
         descriptor = _checked(
@@ -109,8 +109,8 @@ def tensor_map(index: int, rows: int, columns: int, box_rows: int, address: int,
                 cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 2,
                 address,
-                [cu.cuuint64_t(columns), cu.cuuint64_t(rows)],
-                [cu.cuuint64_t(stride * 2)],
+                [cu.cuuint64_t(row_bytes // 2), cu.cuuint64_t(rows)],
+                [cu.cuuint64_t(stride_bytes)],
                 [cu.cuuint32_t(64), cu.cuuint32_t(box_rows)],
                 [cu.cuuint32_t(1), cu.cuuint32_t(1)],
                 cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -25,6 +25,6 @@ def _reader(where: torch.device) -> Callable[[bytes], None]:
     from gemmtune.kernels.cuda import driver
 
     device = describe(where)
-    cubin = compiler.build(Path(__file__).with_suffix(".cu"), "", device.arch)
+    cubin = compiler.build(compiler.Source(Path(__file__).with_suffix(".cu")), "", device.arch)
     launch = driver.launcher(cubin, where.index, (device.sm_count * _BLOCKS_AN_SM, 1), _THREADS, 0)
     return lambda content: launch(driver.Argument(content))

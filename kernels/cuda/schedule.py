@@ -13,11 +13,12 @@ class ClusterSchedule(NamedTuple):
     steps: int
     longer_parts: int
     reciprocal: int
+    n_blocks: int
 
     @classmethod
-    def plan(cls, steps: int, kbatch: int) -> "ClusterSchedule":
+    def plan(cls, n_blocks: int, steps: int, kbatch: int) -> "ClusterSchedule":
         kbatch = min(kbatch, steps)
-        return cls(kbatch, *divmod(steps, kbatch), ceil_div(1 << 16, kbatch))
+        return cls(kbatch, *divmod(steps, kbatch), ceil_div(1 << 16, kbatch), n_blocks)
 
 
 class StreamSchedule(NamedTuple):

@@ -1,8 +1,22 @@
 """The int4 operation, as the tuner sees it."""
 
-from gemmtune.kernels.int4.families import FAMILIES
-from gemmtune.kernels.int4.peers import peers
-from gemmtune.kernels.int4.workload import Int4Workload
-from gemmtune.kernels.operation import Operation
+from pathlib import Path
 
-OPERATION = Operation(FAMILIES, Int4Workload, peers)
+from gemmtune.kernels.families import ampere, cpu, hopper
+from gemmtune.kernels.int4 import portable
+from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.operation import Operation
+from gemmtune.kernels.packed.key import TILE_K, TILE_N
+from gemmtune.kernels.packed.launch import PackedBinding, on_cpu
+from gemmtune.kernels.packed.peers import peers
+from gemmtune.kernels.packed.workload import PackedWorkload
+
+
+class Int4Binding(PackedBinding):
+    folder = Path(__file__).parent
+
+
+_BINDING, _LARGEST = Int4Binding(), Int4Key(TILE_N, TILE_K, group_size=32, zero_points=True)
+_CUDA = hopper.family(_BINDING, _LARGEST), ampere.family(_BINDING, (TILE_K, ampere.PACKED))
+
+OPERATION = Operation((*_CUDA, portable.FAMILY, cpu.family(on_cpu)), PackedWorkload, peers)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import GROUP_SIZES, PER_CHANNEL, TILE_K
 from gemmtune.kernels.int4.packing import SYMMETRIC_ZERO, Int4Weight, pack_int4
+from gemmtune.kernels.packed.key import GROUP_SIZES, PER_CHANNEL, TILE_K
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,10 +11,12 @@ from torch.compiler import is_compiling
 from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.int4.gemm import int4_gemm
 from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.int4.packing import TORCH_DTYPES, Int4Weight, convert_scales, dtype_name, quantize_int4
+from gemmtune.kernels.int4.packing import Int4Weight, quantize_int4
 from gemmtune.kernels.models import formats, saved
 from gemmtune.kernels.models.codes import Codes, pack_codes
 from gemmtune.kernels.models.naming import naming
+from gemmtune.kernels.packed.packing import convert_scales
+from gemmtune.kernels.tensors import TORCH_DTYPES, dtype_name
 
 
 class Int4Linear(nn.Module):

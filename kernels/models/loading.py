@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.packing import dtype_name
 from gemmtune.kernels.models.buffers import recompute
 from gemmtune.kernels.models.checkpoint import Checkpoint
 from gemmtune.kernels.models.linear import Int4Linear
 from gemmtune.kernels.models.naming import naming
 from gemmtune.kernels.problem import ceil_div
+from gemmtune.kernels.tensors import dtype_name
 
 # A layer's tensors in each format: those that it must have, the codes first, and those that it may have.
 _GPTQ = ("qweight", "scales", "qzeros"), ("g_idx", "bias")

@@ -1,42 +1,181 @@
-"""Seeded random problems for any instance, with tails in M, N and K. Also a script, for memory checkers."""
+"""Seeded random problems for any instance of any operation, with tails in M, N and K, checked against float64.
+
+Also a script, for memory checkers.
+"""
 
 import random
 import sys
 
 import torch
 
-from gemmtune.kernels import Config, catalog, int4_gemm
-from gemmtune.kernels.devices import describe
-from gemmtune.kernels.int4.key import DTYPES, GROUP_SIZES, Int4Key
-from gemmtune.kernels.int4.workload import random_weights
+from gemmtune.kernels import Config, batched_gemm, catalog, devices, grouped_gemm, int4x4_gemm, pack_int4, pack_int4x4
+from gemmtune.kernels.batched.key import BatchedKey
+from gemmtune.kernels.grouped.key import GroupedKey, format_groups, largest_sizes
+from gemmtune.kernels.int4x4.key import Int4x4Key
+from gemmtune.kernels.packed.key import GROUP_SIZES
+from gemmtune.kernels.packed.workload import GEMMS, random_weights
+from gemmtune.kernels.problem import DTYPES
+from gemmtune.kernels.registry import KEY_TYPES
+from gemmtune.kernels.tensors import TORCH_DTYPES
 from tests.samples import assert_product
 
+OPS = ("int4", "int8", "grouped", "batched", "int4x4")
 
-def draw(instance, seed, dtypes=DTYPES, size=3):
-    """`size` is the most blocks along each axis."""
-    chance = random.Random(f"{instance.name} {seed}")
-    group = chance.choice(GROUP_SIZES)
-    k = chance.randint(1, size * 8 * instance.block_k // abs(group)) * abs(group)
-    key = Int4Key(chance.randint(1, size * instance.block_n), k, chance.choice(dtypes), group, chance.random() < 0.5)
+
+def instances_of(op, family, where):
+    """Those that can run whatever `draw` makes for them."""
+    device = devices.describe(where)
+    largest = {
+        "int4": [{"group_size": 32, "zero_points": True}],
+        "int8": [{"group_size": 32}],
+        "grouped": [{"group_size": 32, "zero_points": True, "experts": 70}, {"bits": 16, "experts": 70}],
+    }
+    keys = [KEY_TYPES[op](64, 128, **fields) for fields in largest.get(op, [{}])]
+    return list(dict.fromkeys(each for key in keys for each in catalog.competitors(key, device, family)))
+
+
+def draw(op, instance, seed, size=3):
+    """`size` is the most blocks along M and N. Even seeds give stacked experts, and odd ones a list of groups."""
+    chance = random.Random(f"{op} {instance.name} {seed}")
+    dtype, group, zero_points = chance.choice(DTYPES), chance.choice(GROUP_SIZES), chance.random() < 0.5
+    is_plain = op == "grouped" and (chance.random() < 0.5 if instance.family == "cpu" else instance.block_k == 64)
+    unit = 1 if is_plain or op == "batched" else 2 if op == "int4x4" else abs(group)
+
+    def shape():
+        k = chance.randint(1, size * 8 * instance.block_k // unit) * unit
+        return chance.randint(1, size * instance.block_n), k + (group == -1 and unit == 1 and k in GROUP_SIZES)
+
+    if op == "grouped":
+        fields = dtype, group, zero_points, 16 if is_plain else 4
+        shapes = [shape() for _ in range(chance.randint(1, 4))]
+        if seed % 2:
+            key = GroupedKey(*largest_sizes(shapes), *fields, groups=format_groups(shapes))
+        else:
+            key = GroupedKey(*shapes[0], *fields, experts=chance.choice([1, 3, 8, 30, 31, 70]))
+    elif op == "batched":
+        key = BatchedKey(*shape(), dtype, chance.randint(1, 4), bool(seed & 1), bool(seed & 2))
+    else:
+        key = (
+            Int4x4Key(*shape())
+            if op == "int4x4"
+            else KEY_TYPES[op](*shape(), dtype, group, zero_points and op == "int4")
+        )
     config = Config(instance.name, chance.randint(1, instance.kbatches[-1]))
     return key, chance.randint(1, size * instance.block_m), config
 
 
-def check(key, m, config, where):
-    w, values = random_weights(key, where)
-    x = (torch.randn(m, key.k, device=where) + 0.5).to(w.dtype)
-    bias = torch.randn(key.n, device=where).to(w.dtype) if m % 2 else None
-    guarded = torch.full((m * key.n + 128,), torch.nan, dtype=w.dtype, device=where)
-    y = int4_gemm(x, w, bias, out=guarded[64:-64].view(m, key.n), config=config)
+class Inputs:
+    """Tensors that lie in wider ones full of NaN, so that reading or writing outside them shows."""
+
+    def __init__(self, key, m, where):
+        self.chance, self.where, self._frames = random.Random(f"{key} {m}"), where, []
+        self.dtype = TORCH_DTYPES[key.dtype] if key.op != "int4x4" else torch.int32
+
+    def values(self, *shape):
+        margin = self.chance.choice([0, 3, 8 + -shape[-1] % 8])
+        frame = torch.full((*shape[:-1], shape[-1] + margin), torch.nan, dtype=self.dtype, device=self.where)
+        return frame[..., : shape[-1]].normal_(0.5)
+
+    def maybe(self, *shape):
+        return self.values(*shape) if self.chance.random() < 0.5 else None
+
+    def out(self, *shape, margin=0):
+        poison, count = torch.nan if self.dtype.is_floating_point else -(2**31), torch.Size(shape[:-1]).numel()
+        frame = torch.full((count * (shape[-1] + margin) + 128,), poison, dtype=self.dtype, device=self.where)
+        out = frame[64:-64].view(*shape[:-1], shape[-1] + margin)[..., : shape[-1]]
+        self._frames.append((frame, frame.clone(), out, poison))
+        return out
+
+    def assert_nothing_else_was_written(self):
+        for frame, before, out, poison in self._frames:
+            out.fill_(poison)
+            torch.testing.assert_close(frame, before, equal_nan=True, rtol=0, atol=0)
+
+
+def check_packed(key, m, config, make):
+    (w, values), x, bias = random_weights(key, make.where), make.values(m, key.k), make.maybe(key.n)
+    y = GEMMS[key.bits](x, w, bias, out=make.out(m, key.n), config=config)
     assert_product(y, x, values, bias)
-    assert guarded[:64].isnan().all()
-    assert guarded[-64:].isnan().all()
-    assert torch.equal(int4_gemm(x, w, bias, config=config), y)
+    assert torch.equal(GEMMS[key.bits](x, w, bias, config=config), y)
+
+
+def grouped_weights(key, make, *shape):
+    if key.bits == 16:
+        w = make.values(*shape)
+        return w, w
+    groups = (*shape[:-1], key.int4(shape[-2:]).row_groups)
+    q, zeros = (torch.randint(16, size, device=make.where, dtype=torch.uint8) for size in (shape, groups))
+    scales = (torch.rand(groups, device=make.where) / 100 + 0.002).to(make.dtype)
+    values = (q.view(*groups, -1).float() - (zeros[..., None] if key.zero_points else 8)) * scales[..., None]
+    return pack_int4(q, scales, zeros if key.zero_points else None), values.flatten(-2)
+
+
+def added(*tensors):
+    return sum((each.double() for each in tensors if each is not None), torch.zeros((), dtype=torch.float64))
+
+
+def check_listed(key, m, config, make):
+    shapes = make.chance.sample(key.shapes, len(key.shapes))
+    edges = sorted(make.chance.choice([0, make.chance.randint(0, m)]) for _ in shapes[1:])
+    sizes = [(b - a, n, k) for a, b, (n, k) in zip([0, *edges], [*edges, m], shapes, strict=True)]
+    ws, values = zip(*(grouped_weights(key, make, n, k) for _, n, k in sizes), strict=True)
+    xs, outs = [make.values(m, k) for m, _, k in sizes], [make.out(m, n, margin=2) for m, n, _ in sizes]
+    biases, residuals = [make.maybe(n) for _, n, _ in sizes], [make.maybe(m, n) for m, n, _ in sizes]
+    ys = grouped_gemm(xs, ws, bias=biases, residual=residuals, out=outs, config=config)
+    again = grouped_gemm(xs, ws, bias=biases, residual=residuals, config=config)
+    for y, x, value, bias, residual, twin in zip(ys, xs, values, biases, residuals, again, strict=True):
+        assert_product(y, x, value, added(bias, residual))
+        assert torch.equal(y, twin)
+
+
+def check_stacked(key, m, config, make):
+    (w, values), x, experts = grouped_weights(key, make, key.experts, key.n, key.k), make.values(m, key.k), key.experts
+    busy = make.chance.choices(range(experts), k=4)
+    owners = sorted(make.chance.choices(busy, k=make.chance.choice([m, m, m // 2])))  # Some rows may be left over.
+    counts = torch.tensor([owners.count(e) for e in range(experts)], device=make.where)
+    counts = counts.to(make.chance.choice([torch.int32, torch.int64]))
+    bias, residual = make.maybe(experts, key.n), make.maybe(m, key.n)
+    y = grouped_gemm(x, w, counts, bias=bias, residual=residual, out=make.out(m, key.n, margin=2), config=config)
+    for e in set(owners):
+        rows = slice(owners.index(e), owners.index(e) + owners.count(e))
+        extras = None if bias is None else bias[e], None if residual is None else residual[rows]
+        assert_product(y[rows], x[rows], values[e], added(*extras))
+    assert torch.equal(y[len(owners) :], (torch.zeros_like(y) if residual is None else residual)[len(owners) :])
+    assert torch.equal(grouped_gemm(x, w, counts, bias=bias, residual=residual, config=config), y)
+
+
+def check_batched(key, m, config, make):
+    def stack(rows, columns, is_transposed):
+        step = make.chance.choice([0, 1, 2])
+        whole = make.values(2 * key.batch, *((columns, rows) if is_transposed else (rows, columns)))
+        part = whole[::step][: key.batch] if step else whole[:1].expand(key.batch, -1, -1)
+        return part.mT if is_transposed else part
+
+    a, b = stack(m, key.k, key.transpose_a), stack(key.k, key.n, key.transpose_b)
+    y = batched_gemm(a, b, out=make.out(key.batch, m, key.n), config=config)
+    for own, x, w in zip(y, a, b, strict=True):
+        assert_product(own, x, w.T)
+    assert torch.equal(batched_gemm(a, b, config=config), y)
+
+
+def check_int4x4(key, m, config, make):
+    a, b = (torch.randint(-8, 8, (rows, key.k), device=make.where) for rows in (m, key.n))
+    y = int4x4_gemm(pack_int4x4(a), pack_int4x4(b), out=make.out(m, key.n), config=config)
+    assert torch.equal(y.double(), a.double() @ b.double().T)
+
+
+def check(key, m, config, where):
+    make = Inputs(key, m, where)
+    if key.op == "grouped":
+        (check_listed if key.groups else check_stacked)(key, m, config, make)
+    else:
+        {"batched": check_batched, "int4x4": check_int4x4}.get(key.op, check_packed)(key, m, config, make)
+    make.assert_nothing_else_was_written()
 
 
 def check_all(cases, where):
     def build(case):
-        catalog.instances("int4")[case[2].instance].compile(case[0], describe(where))
+        catalog.instances(case[0].op)[case[2].instance].compile(case[0], devices.describe(where))
 
     with catalog.compile_pool() as pool:
         list(pool.map(build, cases))
@@ -48,12 +187,13 @@ def check_all(cases, where):
     return len(cases)
 
 
-def instances_of(family, where):
-    return catalog.competitors(Int4Key(64, 128, group_size=32, zero_points=True), describe(where), family)
+def cuda_cases(op, where, stride=1, seeds=1, size=3):
+    """The seeds run on from one instance to the next, so that a sample of few has every form."""
+    families = [name for name in ("hopper", "ampere") if name in catalog.families(op, devices.describe(where))]
+    sample = [each for family in families for each in instances_of(op, family, where)[::stride]]
+    return [draw(op, each, index * seeds + seed, size) for index, each in enumerate(sample) for seed in range(seeds)]
 
 
 if __name__ == "__main__":
-    device, stride, *families = sys.argv[1:]
-    where = torch.device(device)
-    cases = [draw(each, "script") for family in families for each in instances_of(family, where)[:: int(stride)]]
-    print(check_all(cases, where), "cases pass")
+    where = torch.device(sys.argv[1])
+    print(check_all([case for op in OPS for case in cuda_cases(op, where, int(sys.argv[2]))], where), "cases pass")

@@ -10,9 +10,9 @@ from gemmtune.kernels.devices import describe, environment
 from gemmtune.kernels.dispatch import Dispatcher
 from gemmtune.kernels.errors import CompileError
 from gemmtune.kernels.fallback import fallbacks
-from gemmtune.kernels.int4.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu import CpuInstance
 from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.int4.workload import random_weights
+from gemmtune.kernels.packed.workload import random_weights
 from gemmtune.kernels.problem import Device, Problem
 from gemmtune.kernels.table import Entry, Table
 from tests.samples import A100, H100, H200, KEY, L4, LARGE, MI300, SMALL, assert_product, entry, python

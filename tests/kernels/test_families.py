@@ -9,7 +9,7 @@ import torch
 from gemmtune.kernels import Config, catalog, int4_gemm
 from gemmtune.kernels.devices import describe
 from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.int4.workload import random_weights
+from gemmtune.kernels.packed.workload import random_weights
 from gemmtune.kernels.problem import Problem
 from tests.kernels import sweep
 from tests.samples import ROOT, assert_product

@@ -7,7 +7,7 @@ from gemmtune.kernels import Config, catalog, int4_gemm, warmup
 from gemmtune.kernels.cuda import compiler
 from gemmtune.kernels.devices import describe
 from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.int4.workload import random_weights
+from gemmtune.kernels.packed.workload import random_weights
 from gemmtune.kernels.problem import Problem
 from tests.samples import assert_product, python
 
@@ -160,7 +160,7 @@ FIRST_CALL = """
 import sys, torch
 from gemmtune.kernels import Config, int4_gemm
 from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.int4.workload import random_weights
+from gemmtune.kernels.packed.workload import random_weights
 from tests.samples import assert_product
 
 for n, config in ((4096, None), (1000, None), (1000, Config("triton-16x64x128-w4-s2", 2))):  # tuned, untuned, Triton

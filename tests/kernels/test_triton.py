@@ -11,7 +11,7 @@ INTERPRET = """
 import torch
 from gemmtune.kernels import catalog
 from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.int4.workload import random_weights
+from gemmtune.kernels.packed.workload import random_weights
 from gemmtune.kernels.problem import Problem
 from tests.samples import assert_product
 
@@ -43,7 +43,7 @@ def test_the_interpreted_kernel_matches_float64():
 def test_the_kernel_compiles_for_gfx942(position, key):
     from triton.backends.compiler import GPUTarget
 
-    from gemmtune.kernels.int4.families.triton_kernel import gemm
+    from gemmtune.kernels.int4.triton_kernel import gemm
 
     instance = catalog.competitors(key, MI300)[position]
     constants = instance.constants(key)

@@ -3,7 +3,7 @@ import pytest
 from gemmtune.db.connection import Database
 from gemmtune.db.run import Run
 from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.int4.workload import MEMORY_BOUND_M
+from gemmtune.kernels.workload import MEMORY_BOUND_M
 from gemmtune.reports.history import drift
 from gemmtune.reports.page.findings import gather
 from gemmtune.reports.page.roofline import roofline

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gemmtune.db import measurements
-from gemmtune.kernels.int4.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu import CpuInstance
 from gemmtune.tuner.cli import main
 from gemmtune.tuner.shapes import parse_ms
 

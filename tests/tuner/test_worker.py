@@ -5,7 +5,7 @@ import torch
 
 from gemmtune.kernels import catalog
 from gemmtune.kernels.errors import CompileError
-from gemmtune.kernels.int4.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu import CpuInstance
 from gemmtune.kernels.int4.key import Int4Key
 from gemmtune.kernels.problem import Config, Problem
 from gemmtune.tuner.measure import local, stopwatch

@@ -85,7 +85,7 @@ def model(preset: str = "llama-3.1-8b", layers: int = 32) -> None:
 
     for m in (1, 16, 64):
         arms = [
-            (label, functools.partial(step, dispatcher, [for_m(m) for for_m in variant]))
+            (label, functools.partial(step, dispatcher, [for_m(m, 0) for for_m in variant]))
             for name, stack in stacks.items()
             for variant in zip(*stack, strict=True)
             for label, dispatcher in (dispatchers.items() if name == "gemmtune" else [(name, dispatchers["tuned"])])

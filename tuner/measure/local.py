@@ -13,9 +13,9 @@ import torch
 from gemmtune.db.measurement import Measurement, Stage
 from gemmtune.kernels import catalog, devices, registry
 from gemmtune.kernels.errors import CompileError
-from gemmtune.kernels.operation import Call, Case, Workload
 from gemmtune.kernels.problem import Config, Key, Problem
 from gemmtune.kernels.table import Entry, Table
+from gemmtune.kernels.workload import Call, Case, Workload
 from gemmtune.tuner.measure import stopwatch, verification
 from gemmtune.tuner.measure.stopwatch import Batch
 from gemmtune.tuner.measure.worker import Verdict
@@ -119,8 +119,8 @@ class LocalWorker:
         return checks, [self._batch(problem, self._bind(problem, c.config, case)) for c in checks if not c.failure]
 
     def _batch(self, problem: Problem[Key], call: Call) -> Batch:
-        calls = [functools.partial(call, copy) for copy in self._load(problem.key).copies]
-        return stopwatch.cycle(calls, self._stopwatch.calls_for(problem))
+        turns = stopwatch.turns(self._load(problem.key).copies, self._stopwatch.calls_for(problem))
+        return [functools.partial(call, copy, turn) for copy, turn in turns]
 
 
 class _Operands:

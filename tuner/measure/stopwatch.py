@@ -4,11 +4,10 @@ A sample is a batch of calls that walks through distinct copies of the weights. 
 no copy comes round again until four caches' worth of others have been read.
 """
 
-import itertools
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -17,6 +16,7 @@ from gemmtune.kernels.problem import Key, Problem, ceil_div
 CACHES_BETWEEN_USES = 4
 MOST_CALLS = 32
 
+T = TypeVar("T")
 Batch = Sequence[Callable[[], object]]
 
 
@@ -39,8 +39,9 @@ def copies_needed(stopwatch: Stopwatch, weight_bytes: int, calls: int) -> int:
     return min(calls, 1 + ceil_div(CACHES_BETWEEN_USES * stopwatch.cache_bytes, weight_bytes))
 
 
-def cycle(calls: Batch, count: int) -> Batch:
-    return list(itertools.islice(itertools.cycle(calls), count))
+def turns(copies: Sequence[T], calls: int) -> list[tuple[T, int]]:
+    """For each call its copy, and how often that has come round before."""
+    return [(copies[index % len(copies)], index // len(copies)) for index in range(calls)]
 
 
 def interleave(stopwatch: Stopwatch, batches: Sequence[Batch], rounds: int) -> list[list[float]]:

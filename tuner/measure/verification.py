@@ -1,7 +1,6 @@
 """Checks a table through the real dispatcher."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator
 
@@ -10,9 +9,9 @@ import torch
 from gemmtune.kernels import catalog, devices, dispatch, registry
 from gemmtune.kernels.errors import CompileError
 from gemmtune.kernels.ladder import LADDER
-from gemmtune.kernels.operation import Call, Case, Workload
 from gemmtune.kernels.problem import Device, Key, Problem
 from gemmtune.kernels.table import Entry, Row, Table
+from gemmtune.kernels.workload import Call, Case, Workload
 from gemmtune.tuner.measure.worker import Verdict
 
 
@@ -52,7 +51,7 @@ def _fault(key: Key, row: Row, device: Device, exact: Workload, random: Workload
                 return f"wrong result at M={m}"
         if not is_repeatable(case, case.served(), random.weights):
             return f"equal calls give different bits at M={m}"
-        if case.out.is_cuda and not _replays(random, m):
+        if random.weights.is_cuda and not _replays(random, m):
             return f"wrong result from a CUDA graph at M={m}"
     return None
 
@@ -60,20 +59,20 @@ def _fault(key: Key, row: Row, device: Device, exact: Workload, random: Workload
 def is_repeatable(case: Case, call: Call, weights: torch.Tensor) -> bool:
     """Whether three calls into one dirty output give equal bits."""
     call(weights)
-    first = case.out.clone()
+    first = case.outputs()
     for _ in range(2):
         call(weights)
-        if not torch.equal(case.out, first):
+        if not torch.equal(case.outputs(), first):
             return False
     return True
 
 
 def _replays(workload: Workload, m: int) -> bool:
-    case, graph = workload.case(m), torch.cuda.CUDAGraph()
-    with torch.cuda.device(case.out.device), torch.cuda.graph(graph, stream=torch.cuda.Stream(case.out.device)):
+    case, graph, where = workload.case(m), torch.cuda.CUDAGraph(), workload.weights.device
+    with torch.cuda.device(where), torch.cuda.graph(graph, stream=torch.cuda.Stream(where)):
         case.served()(workload.weights)
     for _ in range(2):
-        case.out.fill_(math.nan)
+        case.wipe()
         graph.replay()
     return case.error() <= 1
 

@@ -16,9 +16,12 @@ def trained_ranker(key: Key, device: Device, strategy: Strategy, database: Datab
     if strategy.sampler != "ranker" or strategy.trials is None:
         return None
     families = {instance.family for instance in catalog.competitors(key, device, strategy.family)}
-    names = {name for name, instance in catalog.instances(key.op).items() if instance.family in families}
     recent = store.recent_observations(database, key.op, RECENT_MEASUREMENTS) if database else []
-    useful = [
-        each for each in (*history.read(), *recent) if each.problem.key.op == key.op and each.config.instance in names
-    ]
+
+    def is_useful(observation: store.Observation) -> bool:
+        """Operations share their main loops, so one's history guides another's search."""
+        instance = catalog.instances(observation.problem.key.op).get(observation.config.instance)
+        return instance is not None and instance.family in families
+
+    useful = list(filter(is_useful, (*history.read(), *recent)))
     return Ranker(useful) if useful else None

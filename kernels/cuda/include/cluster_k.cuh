@@ -1,16 +1,32 @@
 // Split-K inside a thread-block cluster, summed through distributed shared memory: no scratch, no second launch.
 #pragma once
 #include "accumulator.cuh"
+#include "segment.cuh"
 #include "sm90.cuh"
 
-// The grid is (KBatch x M blocks, N blocks), in clusters of KBatch. schedule.py chooses the numbers.
+// A cluster of KBatch blocks for each tile. schedule.py chooses the numbers.
 struct ClusterSchedule {
   int kbatch;
   int steps, longer_parts;  // every part has `steps` steps, and the first `longer_parts` have one more
   int reciprocal;           // ceil(2^16 / kbatch)
+#if SEVERAL_PRODUCTS
+  int n_blocks;
+#endif
 
   DEVICE int first_step(int part) const { return part * steps + min(part, longer_parts); }
   DEVICE int divide(int small) const { return small * reciprocal >> 16; }
+
+  // The grid is (KBatch x M blocks, N blocks). For several products it is one row, with their idle blocks last.
+  template <typename Work>
+  DEVICE void for_each(Work work) const {
+    const int part = cluster_rank();
+#if SEVERAL_PRODUCTS
+    const int token = cluster_index() / n_blocks * BLOCK_M, column = cluster_index() % n_blocks * BLOCK_N;
+#else
+    const int token = cluster_index() * BLOCK_M, column = (int)blockIdx.y * BLOCK_N;
+#endif
+    work(Segment{token, column, first_step(part), first_step(part + 1), -1});
+  }
 };
 
 // Adds up a tile that is spread over the blocks of a cluster, and over TEAMS teams of warps in each, and stores it.

@@ -8,6 +8,7 @@
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
+using i64 = long long;
 
 constexpr u32 ALL_LANES = 0xffffffff;
 
@@ -39,6 +40,9 @@ DEVICE float4 load_shared_float4(u32 address) {
                : "memory");
   return v;
 }
+DEVICE void store_shared(u32 address, u32 v) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(v) : "memory");
+}
 DEVICE void store_shared(u32 address, float4 v) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
                : "memory");
@@ -48,6 +52,12 @@ DEVICE void store_shared(u32 address, float4 v) {
 DEVICE u32 mask_and_fill(u32 bits, u32 mask, u32 fill) {
   u32 v;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(v) : "r"(bits), "r"(mask), "r"(fill));
+  return v;
+}
+// (bits & mask) ^ flip, likewise.
+DEVICE u32 mask_and_flip(u32 bits, u32 mask, u32 flip) {
+  u32 v;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(v) : "r"(bits), "r"(mask), "r"(flip));
   return v;
 }
 

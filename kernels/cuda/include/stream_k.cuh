@@ -9,13 +9,7 @@
 //   tile 2   | owner 2      | 4 4 4 4 |
 #pragma once
 #include "accumulator.cuh"
-
-// A stretch of K for one output tile.
-struct Segment {
-  int token, column;  // the tile's corner
-  int first, last;    // the steps of K, last excluded
-  int split_tile;     // its number among the split tiles, or -1 if the segment is all of K
-};
+#include "segment.cuh"
 
 struct StreamSchedule {
   int m_blocks, n_blocks, steps;
@@ -50,9 +44,10 @@ struct StreamSchedule {
   }
 
  private:
-  // Tiles are numbered down bands of about 1024 tokens, so that a wave's operands stay in L2.
+  // Tiles are numbered down bands of about 1024 tokens, so that a wave's operands stay in L2. Several
+  // products share no weights, and their idle blocks should come last.
   DEVICE void place(Segment& s, int tile) const {
-    constexpr int BAND = 1024 / BLOCK_M;
+    constexpr int BAND = SEVERAL_PRODUCTS ? 1 : 1024 / BLOCK_M;
     const int band = tile / (BAND * n_blocks), within = tile % (BAND * n_blocks);
     const int height = min(BAND, m_blocks - band * BAND);
     s.token = (band * BAND + within % height) * BLOCK_M;
@@ -70,7 +65,7 @@ class PartialSums {
   static constexpr int WARPS = BLOCK_N / 16 / STRIPS;
   static constexpr u64 RAISED = 0x7fd3fff57fe9ffb7;  // NaNs with odd payloads, in every float type
   struct Slot {
-    float4 patches[STRIPS][PATCHES][32];
+    Patch patches[STRIPS][PATCHES][32];
     u64 flag, padding[15];
   };
 

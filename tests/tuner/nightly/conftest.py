@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from gemmtune.kernels.int4.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu import CpuInstance
 from gemmtune.tuner.nightly import job_file, night
 from tests.tuner.scripted import ENVIRONMENT, InlineLink, ScriptedWorker
 

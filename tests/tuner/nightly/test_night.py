@@ -7,7 +7,7 @@ from gemmtune.db import best_config, measurements, store
 from gemmtune.db.connection import Database
 from gemmtune.db.run import Run
 from gemmtune.kernels import table_file
-from gemmtune.kernels.int4.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu import CpuInstance
 from gemmtune.kernels.problem import Config
 from gemmtune.reports import export
 from gemmtune.tuner.cli import main

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import PER_CHANNEL
+from gemmtune.kernels.packed.key import PER_CHANNEL
 from gemmtune.tuner.sources import cells
 from gemmtune.tuner.sources.demand import Demand, KeyMaker, Stated
 from gemmtune.tuner.sources.document import Document

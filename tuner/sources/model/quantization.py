@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import PER_CHANNEL
+from gemmtune.kernels.packed.key import PER_CHANNEL
 from gemmtune.tuner.sources.demand import Stated
 from gemmtune.tuner.sources.model.settings import Settings
 

@@ -1,0 +1,1 @@
+"""A batch of 16-bit products of one size."""

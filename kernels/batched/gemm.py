@@ -1,0 +1,51 @@
+"""`batched_gemm`."""
+
+import functools
+
+import torch
+
+from gemmtune.kernels import dispatch, tensors
+from gemmtune.kernels.batched.key import BatchedKey
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.problem import Config
+from gemmtune.kernels.tensors import checked
+
+_key = functools.lru_cache(maxsize=4096)(BatchedKey)
+
+
+def batched_gemm(
+    a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor | None = None, config: Config | None = None
+) -> torch.Tensor:
+    """`torch.bmm` for fp16 or bf16, without a gradient: a [B, M, K] times b [B, K, N].
+
+    Either may be a transposed view, with any batch stride. `config` overrides the tables.
+    """
+    if a.dim() != 3 or b.dim() != 3:
+        raise InputError(f"a and b must be [B, M, K] and [B, K, N], not {list(a.shape)} and {list(b.shape)}")
+    (batch, m, k), n, dtype = a.shape, b.shape[2], tensors.dtype_name(a.dtype, "a")
+    checked(b, "b", (batch, k, n), a.dtype, a.device)
+    if out is not None:
+        checked(out, "out", (batch, m, n), a.dtype, a.device)
+    if tensors.is_traced(a):
+        with torch.no_grad():
+            result: torch.Tensor = _op(a, b, *tensors.config_to_op(config))
+    elif batch * m * n * k == 0:
+        result = a.new_zeros(batch, m, n)
+    else:
+        result = out if out is not None and tensors.is_writable_in_place(out, a, b) else a.new_empty(batch, m, n)
+        key = _key(n, k, dtype, batch, _is_transposed(a), _is_transposed(b))
+        dispatch.current.launch_for(key, m, a.device, config)(a, b, result)
+    return result if out is None or out is result else out.copy_(result)
+
+
+def _is_transposed(stack: torch.Tensor) -> bool:
+    _, row_stride, value_stride = stack.stride()
+    return row_stride == 1 and value_stride != 1
+
+
+@torch.library.custom_op("gemmtune::batched_gemm", mutates_args=())
+def _op(a: torch.Tensor, b: torch.Tensor, instance: str | None, kbatch: int) -> torch.Tensor:
+    return batched_gemm(a, b, config=tensors.config_from_op(instance, kbatch))
+
+
+_op.register_fake(lambda a, b, *rest: a.new_empty(*a.shape[:2], b.shape[2]))

@@ -1,0 +1,81 @@
+"""The ampere family: mma.sync and cp.async, for sm_80 and later. The kernel is ampere.cu."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from gemmtune.kernels.cuda import compiler, limits
+from gemmtune.kernels.families.binding import Binding, Matrix
+from gemmtune.kernels.families.nvrtc import NvrtcInstance
+from gemmtune.kernels.family import Family, K
+from gemmtune.kernels.problem import Device
+
+
+@dataclass(frozen=True)
+class AmpereInstance(NvrtcInstance[K]):
+    family: ClassVar[str] = "ampere"
+    alignment: ClassVar[int] = 8
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}-w{self.groups}-s{self.stages}"
+
+    @property
+    def kbatches(self) -> Sequence[int]:
+        return (1, 2, 4, 8, 16)
+
+    @property
+    def k_tiles(self) -> int:
+        return 1
+
+    @property
+    def threads(self) -> int:
+        return self.groups * 128
+
+    def shared_bytes(self, key: K) -> int:
+        return self.ring_bytes(key) + self.binding.notes_bytes(key)
+
+    def resident(self, key: K, device: Device) -> int:
+        estimate = self.strips * (self.block_m // 2 + 20) + self.block_m // 2 + 80
+        registers = min(estimate + self.operation_registers + self.format_registers(key), limits.MOST_REGISTERS)
+        return limits.resident_blocks(device, self.threads // 32, registers, self.shared_bytes(key))
+
+    def constants(self, key: K, device: Device) -> dict[str, int | str]:
+        return {"TRANSPOSED_X": 0, "RESIDENT": self.resident(key, device)} | super().constants(key, device)
+
+    def activations(self, index: int, matrix: Matrix) -> bytes:
+        return matrix.packed()
+
+
+# BLOCK_N, groups, stages, BLOCK_Ms
+Layouts = Sequence[tuple[int, int, int, tuple[int, ...]]]
+PACKED: Layouts = (
+    (64, 1, 4, (8, 16, 32)),
+    (128, 1, 4, (8, 16, 32)),
+    (128, 2, 4, (8, 16, 32)),
+    (256, 2, 3, (8, 16, 32, 48, 64)),
+    (128, 1, 3, (48, 64)),
+    (128, 1, 2, (48, 64)),
+    (256, 2, 2, (48, 64)),
+    (128, 2, 2, (96, 128)),
+)
+# A stage of plain weights is half as deep. A transposed panel needs a power of two for BLOCK_M.
+PLAIN: Layouts = (
+    (64, 1, 4, (8, 16, 32, 64)),
+    (64, 1, 8, (8, 16, 32, 64)),
+    (128, 1, 4, (8, 16, 32, 64)),
+    (128, 2, 3, (16, 32, 64, 128)),
+    (128, 2, 6, (8, 16, 32, 64, 128)),
+    (256, 2, 4, (32, 64, 128)),
+)
+
+
+def family(binding: Binding[K], *depths: tuple[int, Layouts]) -> Family[K]:
+    """`depths` gives the layouts for each depth that the operation's weight tiles may have."""
+
+    def instances() -> Iterator[AmpereInstance[K]]:
+        for depth, layouts in depths:
+            for block_n, groups, stages, block_ms in layouts:
+                yield from (AmpereInstance(block_m, block_n, depth, binding, groups, stages) for block_m in block_ms)
+
+    return Family("ampere", 0, lambda device: device.capability >= 80 and compiler.version() is not None, instances)

@@ -1,0 +1,1 @@
+"""Several products in one launch: a list of groups, or stacked experts."""

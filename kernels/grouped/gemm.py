@@ -1,0 +1,204 @@
+"""`grouped_gemm`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, overload
+
+import torch
+
+from gemmtune.kernels import dispatch, tensors
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.grouped.key import GroupedKey, format_groups, largest_sizes
+from gemmtune.kernels.grouped.launch import Group
+from gemmtune.kernels.int4.packing import Int4Weight
+from gemmtune.kernels.packed.key import PER_CHANNEL
+from gemmtune.kernels.problem import Config
+from gemmtune.kernels.tensors import checked
+
+Weights = Int4Weight | torch.Tensor
+Optionals = Sequence[torch.Tensor | None]
+
+
+@overload
+def grouped_gemm(
+    x: torch.Tensor,
+    w: Weights,
+    counts: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    config: Config | None = None,
+) -> torch.Tensor: ...
+@overload
+def grouped_gemm(
+    x: Sequence[torch.Tensor],
+    w: Sequence[Weights],
+    *,
+    bias: Optionals | None = None,
+    residual: Optionals | None = None,
+    out: Optionals | None = None,
+    config: Config | None = None,
+) -> list[torch.Tensor]: ...
+def grouped_gemm(
+    x: Any,
+    w: Any,
+    counts: torch.Tensor | None = None,
+    *,
+    bias: Any = None,
+    residual: Any = None,
+    out: Any = None,
+    config: Config | None = None,
+) -> torch.Tensor | list[torch.Tensor]:
+    """x @ w.T + bias + residual for several products in one launch, with int4 or 16-bit weights.
+
+    For a list of groups, every argument has an item for each: x [M, K], w [N, K], bias [N], residual and out [M, N].
+
+    For stacked experts, w is [E, N, K] and bias [E, N]. The first counts[0] rows of x [M, K] go to expert 0, the next
+    counts[1] to expert 1, and so on. `counts` stays on the device. Rows that it leaves over get only their residual.
+    """
+    if isinstance(x, torch.Tensor) != (counts is not None):
+        raise InputError("pass a list of groups and no counts, or one x with stacked experts and their counts")
+    if counts is not None:
+        return _gemm([x], [w], counts, [bias], [residual], [out], config)[0]
+    if not isinstance(w, list | tuple) or len(w) != len(x):
+        raise InputError(f"w must be a list with an item for each of the {len(x)} groups")
+    biases, residuals, outs = (_items(*each, len(x)) for each in (("bias", bias), ("residual", residual), ("out", out)))
+    return _gemm(x, w, None, biases, residuals, outs, config) if x else []
+
+
+def _items(name: str, given: Optionals | None, count: int) -> Optionals:
+    if given is not None and (not isinstance(given, list | tuple) or len(given) != count):
+        raise InputError(f"{name} must be a list with a tensor or None for each of the {count} groups")
+    return given or [None] * count
+
+
+def _gemm(
+    xs: Sequence[torch.Tensor],
+    ws: Sequence[Weights],
+    counts: torch.Tensor | None,
+    biases: Optionals,
+    residuals: Optionals,
+    outs: Optionals,
+    config: Config | None,
+) -> list[torch.Tensor]:
+    for index, operands in enumerate(zip(xs, ws, biases, residuals, outs, strict=True)):
+        _check(*operands, counts, xs[0], ws[0], "" if counts is not None else f"[{index}]")
+    data = [w.data if isinstance(w, Int4Weight) else w for w in ws]
+    if tensors.is_traced(xs[0]):
+        sizes, choice = [w.shape[-2] for w in ws], tensors.config_to_op(config)
+        with torch.no_grad():
+            results = _op(list(xs), data, counts, list(biases), list(residuals), sizes, *_format(ws[0])[1:], *choice)
+    else:
+        key = _key(tuple(w.shape for w in ws), xs[0].dtype, *_format(ws[0]))
+        inputs = [*xs, *data, counts, *biases, *residuals]
+        groups = [
+            _group(inputs, w.shape[-2], *operands)
+            for w, *operands in zip(ws, xs, data, biases, residuals, outs, strict=True)
+        ]
+        if m := sum(map(len, xs)):
+            dispatch.current.launch_for(key, m, xs[0].device, config)(groups, counts)
+        results = [group.out for group in groups]
+    return [own if out is None or out is own else out.copy_(own) for own, out in zip(results, outs, strict=True)]
+
+
+def _check(
+    x: torch.Tensor,
+    w: Weights,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    out: torch.Tensor | None,
+    counts: torch.Tensor | None,
+    first_x: torch.Tensor,
+    first_w: Weights,
+    index: str,
+) -> None:
+    if not isinstance(w, Int4Weight | torch.Tensor):
+        raise InputError(
+            f"w{index} must be a tensor or come from pack_int4 or quantize_int4, not be a {type(w).__name__}"
+        )
+    *experts, n, k = (0, 0) if len(w.shape) < 2 else w.shape
+    if len(experts) != (counts is not None) or n * k == 0:
+        raise InputError(f"w{index} must be {'[N, K]' if counts is None else '[E, N, K]'}, not {list(w.shape)}")
+    dtype, where = first_x.dtype, first_x.device
+    if (w.dtype, w.device) != (dtype, where):
+        raise InputError(f"w{index} is for {w.dtype} on {w.device}, but x is {dtype} on {where}")
+    if _format(w) != _format(first_w):
+        raise InputError(f"w{index} differs from w[0] in bits, group size or zero points, which all groups must share")
+    m = x.shape[0] if x.dim() else 1
+    for name, tensor, shape in (
+        ("x", x, (m, k)),
+        ("bias", bias, (*experts, n)),
+        ("residual", residual, (m, n)),
+        ("out", out, (m, n)),
+    ):
+        if tensor is not None:
+            checked(tensor, name + index, shape, dtype, where)
+    if counts is not None:
+        if not isinstance(counts, torch.Tensor) or counts.dtype not in (torch.int32, torch.int64):
+            raise InputError("counts must be a tensor of int32 or int64")
+        checked(counts, "counts", tuple(experts), counts.dtype, where)
+
+
+def _format(w: Weights) -> tuple[int, int, bool]:
+    return (4, w.group_size, w.zero_points) if isinstance(w, Int4Weight) else (16, PER_CHANNEL, False)
+
+
+@functools.lru_cache(maxsize=4096)
+def _key(shapes: Sequence[Sequence[int]], dtype: torch.dtype, bits: int, size: int, zero_points: bool) -> GroupedKey:
+    fields = tensors.dtype_name(dtype, "x"), size, zero_points, bits
+    if len(shapes[0]) == 3:
+        experts, n, k = shapes[0]
+        return GroupedKey(n, k, *fields, experts)
+    pairs = [(n, k) for n, k in shapes]
+    n, k = largest_sizes(pairs)
+    return GroupedKey(n, k, *fields, groups=format_groups(pairs))
+
+
+def _group(
+    inputs: Optionals,
+    n: int,
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> Group:
+    if out is None or not _has_writable_rows(out) or tensors.overlaps(out, inputs):
+        out = x.new_empty(len(x), n)
+    if residual is not None and residual.stride(1) != 1:
+        residual = residual.contiguous()
+    w = w if w.dtype == torch.uint8 else tensors.aligned(w)
+    return Group(tensors.aligned(x), w, None if bias is None else bias.contiguous(), residual, out)
+
+
+def _has_writable_rows(out: torch.Tensor) -> bool:
+    (row_stride, value_stride), n = out.stride(), out.shape[1]
+    return value_stride == 1 and row_stride >= n and (n % 2 == 1 or (out.data_ptr() | row_stride * 2) % 4 == 0)
+
+
+@torch.library.custom_op("gemmtune::grouped_gemm", mutates_args=())
+def _op(
+    xs: list[torch.Tensor],
+    data: list[torch.Tensor],
+    counts: torch.Tensor | None,
+    biases: list[torch.Tensor | None],
+    residuals: list[torch.Tensor | None],
+    ns: list[int],
+    group_size: int,
+    zero_points: bool,
+    instance: str | None,
+    kbatch: int,
+) -> list[torch.Tensor]:
+    ws = [
+        Int4Weight(w, n, x.shape[1], x.dtype, group_size, zero_points) if w.dtype == torch.uint8 else w
+        for x, w, n in zip(xs, data, ns, strict=True)
+    ]
+    return _gemm(xs, ws, counts, biases, residuals, [None] * len(xs), tensors.config_from_op(instance, kbatch))
+
+
+_op.register_fake(
+    lambda xs, data, counts, biases, residuals, ns, *rest: [
+        x.new_empty(x.shape[0], n) for x, n in zip(xs, ns, strict=True)
+    ]
+)

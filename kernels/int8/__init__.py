@@ -1,0 +1,1 @@
+"""16-bit activations times 8-bit weights."""

@@ -1,0 +1,76 @@
+"""Runs the CUDA kernels' own source on the CPU, compiled by g++ against stand-ins for the three headers of PTX.
+
+It checks indexing, scheduling, barriers and the packing of arguments. It says nothing of speed, of the PTX itself or
+of races between blocks; the tests marked `gpu` do.
+"""
+
+import ctypes
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+from gemmtune.kernels import devices
+from gemmtune.kernels.cuda import compiler, driver
+from gemmtune.kernels.families import nvrtc
+from gemmtune.kernels.problem import Device
+
+HERE = Path(__file__).parent
+DEVICE = Device("emulated", "sm_90", 5)  # So few SMs give small problems several waves.
+GXX = (
+    "g++",
+    "-std=c++17",
+    "-fPIC",
+    "-U_FORTIFY_SOURCE",
+    "-fno-strict-aliasing",
+    "-Wno-psabi",
+    "-fno-gnu-unique",
+    f"-I{HERE}",
+)
+ENTRY = """
+extern "C" {
+char memory[1];
+const char* launch(const void* bytes, u64 size, u32 x, u32 y, int threads, int shared, int cluster) {
+  if (size < sizeof(Arguments)) return "the argument is too short";
+  static Arguments args;
+  __builtin_memcpy((void*)&args, bytes, sizeof args);
+  return machine::run([](const void* at) { gemm(*(const Arguments*)at); }, &args, {x, y}, threads, shared, cluster);
+}
+}
+"""
+
+
+class Emulator:
+    def __init__(self, folder):
+        self._folder = folder
+        subprocess.run([*GXX, "-O2", "-shared", HERE / "machine.cpp", "-o", folder / "machine.so"], check=True)
+
+    def install(self, monkeypatch):
+        """Makes the CPU pass for an sm_90 GPU."""
+        for module in (devices, nvrtc):
+            monkeypatch.setattr(module, "describe", lambda where: DEVICE)
+        monkeypatch.setattr(compiler, "build", self._build)
+        monkeypatch.setattr(driver, "launcher", _launcher)
+        monkeypatch.setattr(driver, "Argument", bytes)
+        monkeypatch.setattr(driver, "tensor_map", lambda index, *numbers: struct.pack("5q88x", *numbers))
+
+    def _build(self, source, instance_header, arch):
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        for name, text in {**compiler.sources(source), compiler.INSTANCE_HEADER: instance_header}.items():
+            if not (HERE / name).exists():
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_text(text + ENTRY * (name == source.path.name))
+        inputs = ["-x", "c++", folder / source.path.name, "-x", "none", self._folder / "machine.so"]
+        subprocess.run([*GXX, f"-I{folder}", "-O1", "-shared", *inputs, "-o", folder / "kernel.so"], check=True)
+        return bytes(folder / "kernel.so")
+
+
+def _launcher(library, index, grid, threads, shared_bytes, cluster):
+    entry = ctypes.CDLL(library.decode()).launch
+    entry.restype = ctypes.c_char_p
+
+    def launch(argument):
+        fault = entry(argument, ctypes.c_uint64(len(argument)), *grid, threads, shared_bytes, cluster)
+        assert fault is None, fault
+
+    return launch

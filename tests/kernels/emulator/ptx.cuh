@@ -1,0 +1,78 @@
+// Stands in for the product's header of this name, and for CUDA's built-in names.
+#pragma once
+#include "instance.cuh"
+#include "machine.h"
+
+#define DEVICE inline
+#define UNROLL
+#define __global__
+#define __shared__
+#define __grid_constant__
+#define __align__(bytes)
+#define __launch_bounds__(...)
+
+template <typename T>
+struct alignas(16) Four {
+  T x, y, z, w;
+};
+using float4 = Four<float>;
+using int4 = Four<int>;
+
+template <typename T>
+T min(T a, T b) { return a < b ? a : b; }
+template <typename T>
+T max(T a, T b) { return a < b ? b : a; }
+template <typename T>
+T __ldg(const T* from) { return *from; }
+template <typename T>
+T __ldcg(const T* from) { return *from; }
+template <typename T>
+void __stcg(T* to, T v) { *to = v; }
+
+constexpr u32 ALL_LANES = 0xffffffff, PAIR_SIGNS = 0x80008000;
+
+inline int lane_id() { return threadIdx.x % 32; }
+inline int warp_id() { return threadIdx.x / 32; }
+inline void __syncthreads() { machine::meet(0, THREADS, true); }
+inline void __syncwarp() { machine::exchange(&threadIdx, 4); }
+inline u32 __shfl_up_sync(u32, u32 v, int by) { return machine::exchange(&v, 4)[lane_id() - (lane_id() < by ? 0 : by)][0]; }
+inline bool __all_sync(u32, u32 v) {
+  const machine::Offer* all = machine::exchange(&v, 4);
+  for (int lane = 0; lane < 32; lane++) v &= all[lane][0];
+  return v;
+}
+inline u32 __byte_perm(u32 low, u32 high, u32 which) {
+  u32 v = 0;
+  for (int i = 0; i < 4; i++) v |= (((u64)high << 32 | low) >> (which >> i * 4 & 7) * 8 & 0xff) << i * 8;
+  return v;
+}
+
+inline u32 shared_address(const void*) { return 0; }
+inline u32 load_shared_u16(u32 address) { return *(u16*)machine::shared(address, 2); }
+inline u32 load_shared_u32(u32 address) { return *(u32*)machine::shared(address, 4); }
+inline void load_shared_words(u32 address, u32* v) { __builtin_memcpy(v, machine::shared(address, 16), 16); }
+inline float4 load_shared_float4(u32 address) { return *(float4*)machine::shared(address, 16); }
+inline void store_shared(u32 address, u32 v) { *(u32*)machine::shared(address, 4) = v; }
+inline void store_shared(u32 address, float4 v) { *(float4*)machine::shared(address, 16) = v; }
+
+inline u32 mask_and_fill(u32 bits, u32 mask, u32 fill) { return (bits & mask) | fill; }
+inline u32 mask_and_flip(u32 bits, u32 mask, u32 flip) { return (bits & mask) ^ flip; }
+
+inline float widen(u16 half) { return machine::widen(half, BF16); }
+inline u32 round_to_pair(double first, double second) {
+  return machine::narrow(first, BF16) | machine::narrow(second, BF16) << 16;
+}
+inline u32 pair_fma(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) { return (double)widen(a >> shift) * widen(b >> shift) + widen(c >> shift); };
+  return round_to_pair(half(0), half(16));
+}
+inline u32 pair_add(u32 a, u32 b) { return pair_fma(a, round_to_pair(1, 1), b); }
+inline u32 pair_multiply(u32 a, u32 b) { return pair_fma(a, b, PAIR_SIGNS); }
+inline u32 repeat_first(u32 pair) { return (pair & 0xffff) * 0x10001; }
+inline u32 repeat_second(u32 pair) { return (pair >> 16) * 0x10001; }
+
+inline void fence_sequential() {}
+inline u64 load_acquire(const u64* from) { return *from; }
+inline void store_release(u64* to, u64 v) { *to = v; }
+inline void store_relaxed(u64* to, u64 v) { *to = v; }
+inline u64 cache_policy(bool) { return 0; }
