@@ -1,14 +1,14 @@
 """Questions that users ask of a database."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gemmtune.db import store
 from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
 from gemmtune.kernels.errors import InputError, NotTunedError
-from gemmtune.kernels.problem import Config, FieldValue
+from gemmtune.kernels.problem import Config, Device, FieldValue, Key
 from gemmtune.kernels.registry import KEY_TYPES
 from gemmtune.kernels.table import Entry, Table
 
@@ -45,13 +45,10 @@ def best_config(m: int, n: int, k: int, db: Location = DEFAULT_LOCATION, **selec
     """
     if m < 0 or not 0 < n < 1 << 31 or not 0 < k < 1 << 31:
         raise InputError(f"M must be at least 0, and N and K from 1 to 2^31 - 1, not M={m}, N={n}, K={k}")
-    entries = list(select(db, selectors, (n, k)))
-    if len(entries) > 1:
-        choices = "; ".join(f"{entry.key} on {entry.device.name}" for entry in entries)
-        raise InputError(f"{n}x{k} has several answers; select one of: {choices}")
-    row = entries[0].row(m)
+    entry = only_answer(list(select(db, selectors, (n, k))))
+    row = entry.row(m)
     timing = dataclasses.asdict(row.timing) if row.timing else {}
-    return BestConfig(row.config.instance, row.config.kbatch, entries[0].device.name, row.m_min, row.m_max, **timing)
+    return BestConfig(row.config.instance, row.config.kbatch, entry.device.name, row.m_min, row.m_max, **timing)
 
 
 def measurements(db: Location = DEFAULT_LOCATION) -> "pd.DataFrame":
@@ -74,7 +71,7 @@ def select(
     wanted = {name: value for name, value in selectors.items() if value is not None}
     database = Database(db)
     table = store.accepted_table(database, shape) if run is None else store.table_after(database, run)
-    entries = [entry for entry in table if _matches(entry, wanted)]
+    entries = [entry for entry in table if matches(entry.key, entry.device, wanted)]
     if not entries:
         what = " ".join([*(["{}x{}".format(*shape)] if shape else []), *(f"{a}={b}" for a, b in wanted.items())])
         raise NotTunedError(f"{database.name} has nothing tuned" + (f" for {what}" if what else ""))
@@ -82,9 +79,18 @@ def select(
     return Table([entry for entry in entries if entry.device.name == wanted.get("device")] or entries)
 
 
-def _matches(entry: Entry, wanted: Mapping[str, FieldValue]) -> bool:
-    fields = {"op": entry.key.op, **entry.key.fields}
+def matches(key: Key, device: Device, selectors: Mapping[str, FieldValue | None]) -> bool:
+    fields = {"op": key.op, **key.fields}
     return all(
-        str(value).lower() in entry.device.name.lower() if name == "device" else fields.get(name) == value
-        for name, value in wanted.items()
+        str(value).lower() in device.name.lower() if name == "device" else fields.get(name) == value
+        for name, value in selectors.items()
+        if value is not None
     )
+
+
+def only_answer(entries: Sequence[Entry]) -> Entry:
+    """The one entry of an (N, K). If there are several, the error lists them."""
+    if len(entries) > 1:
+        choices = "; ".join(f"{entry.key} on {entry.device.name}" for entry in entries)
+        raise InputError(f"{entries[0].key.n}x{entries[0].key.k} has several answers; select one of: {choices}")
+    return entries[0]

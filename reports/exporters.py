@@ -11,9 +11,11 @@ from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.files import write_atomically
 from gemmtune.kernels.problem import FieldValue
 from gemmtune.kernels.table import Table
+from gemmtune.reports.cpp_header import to_cpp
 from gemmtune.reports.csv_table import to_csv
 
-FORMATS: Mapping[str, Callable[[Table], str]] = {"json": table_file.dumps, "csv": to_csv}
+FORMATS: Mapping[str, Callable[[Table], str]] = {"json": table_file.dumps, "csv": to_csv, "cpp": to_cpp}
+_HEADER_SUFFIXES = ("h", "hh", "hpp", "hxx", "cuh")
 
 
 def export(
@@ -21,19 +23,23 @@ def export(
     db: Location = DEFAULT_LOCATION,
     format: str | None = None,
     run: str | None = None,
+    namespace: str | None = None,
     **selectors: FieldValue | None,
 ) -> str:
     """The accepted rows as text, which also replaces `output`, if given, atomically.
 
     The format is `format`, else the one that `output`'s suffix names, else JSON. With `run`, the rows are
-    those in force when that run ended. The selectors are `best_config`'s.
+    those in force when that run ended. `namespace` is that of a C++ header. The selectors are `best_config`'s.
     """
     path = None if output is None else checked_output(output, db)
     suffix = path.suffix[1:].lower() if path else ""
-    name = format or (suffix if suffix in FORMATS else "json")
+    name = format or (suffix if suffix in FORMATS else "cpp" if suffix in _HEADER_SUFFIXES else "json")
     if name not in FORMATS:
         raise InputError(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
-    text = FORMATS[name](query.select(db, selectors, run=run))
+    if namespace is not None and name != "cpp":
+        raise InputError(f"only the format cpp has a namespace, and this is {name}")
+    table = query.select(db, selectors, run=run)
+    text = FORMATS[name](table) if namespace is None else to_cpp(table, namespace)
     if path:
         write_atomically(path, text.encode())
     return text

@@ -54,6 +54,11 @@ def timings(entry: Entry) -> list[Timing]:
     return [row.timing for row in entry.rows if row.timing and row.timing.time_us > 0]
 
 
+def against_fallback(entry: Entry) -> list[Timing]:
+    """An imported log may lack the fallback, whose time is then 0."""
+    return [at for at in timings(entry) if at.fallback_us > 0]
+
+
 def anchor_ratios(entry: Entry) -> dict[int, float]:
     """Time over the anchor's, by M. A race without an anchor stores 0 for it."""
     return {at.measured_m: at.time_us / at.anchor_us for at in timings(entry) if at.anchor_us > 0}

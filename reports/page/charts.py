@@ -90,7 +90,8 @@ def _times(axes: Axes, shape: Shape, limits: tuple[int, int]) -> None:
     ms = [at.measured_m for at in timings]
     axes.set_yscale("log")
     axes.plot(ms, [at.time_us for at in timings], "o-", color=BLUE, label="chosen", zorder=4)
-    axes.plot(ms, [at.fallback_us for at in timings], "o-", color=ORANGE, lw=1, ms=1.8, label="fallback", zorder=3)
+    if fallback := {at.measured_m: at.fallback_us for at in history.against_fallback(shape.entry)}:
+        axes.plot(list(fallback), list(fallback.values()), "o-", color=ORANGE, lw=1, ms=1.8, label="fallback", zorder=3)
     if roof := shape.roofline:
         # With no memory roof, the line would fall towards nothing at small M.
         first = limits[0] if roof.bytes_per_us else ms[0]
@@ -106,9 +107,9 @@ def _times(axes: Axes, shape: Shape, limits: tuple[int, int]) -> None:
 
 def _gains(axes: Axes, shape: Shape) -> None:
     if not (gains := shape.gains):
-        _say(axes, "No row was measured")
+        _say(axes, "The fallback was not measured" if history.timings(shape.entry) else "No row was measured")
         return
-    ms = [at.measured_m for at in history.timings(shape.entry)]
+    ms = [at.measured_m for at in history.against_fallback(shape.entry)]
     axes.vlines(ms, 1, gains, color=BLUE, lw=1.2)
     axes.plot(ms, gains, "o", color=BLUE)
     _ratio_axis(axes, gains)
@@ -119,7 +120,8 @@ def _trend(axes: Axes, shape: Shape) -> None:
     drifts = {x: found for x, night in enumerate(nights) if (found := history.drift(night.entry, shape.entry))}
     if len(drifts) < 2:
         axes.set_xticks([])
-        _say(axes, "No earlier night measured the same M" if nights[1:] else "One night so far")
+        lack = "No earlier night measured the same M" if drifts else "No anchor was measured"
+        _say(axes, lack if nights[1:] else "One night so far")
         return
     lows, highs = [each.low for each in drifts.values()], [each.high for each in drifts.values()]
     axes.vlines(list(drifts), lows, highs, color=BLUE, alpha=0.22, lw=min(7, 220 / len(nights)))

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
-from gemmtune.db import store
+from gemmtune.db import query, store
 from gemmtune.db.connection import Database
 from gemmtune.kernels.problem import Config, Device, FieldValue, Key
 from gemmtune.kernels.registry import KEY_TYPES, make_key
@@ -28,18 +27,12 @@ def failures(database: Database, selectors: Mapping[str, FieldValue | None]) -> 
     """Latest first. They include keys that have no rows, as when every config failed."""
     found: dict[tuple[Key, Device, Config], Failure] = {}
     for record in store.measurement_records(database, only_failures=True):
-        if record["op"] in KEY_TYPES and _selected(record, selectors):
-            key = make_key(record["op"], {name: record[name] for name in KEY_TYPES[record["op"]].__match_args__})
-            device = Device(record["device"], record["arch"], record["sm_count"])
+        if record["op"] not in KEY_TYPES:
+            continue
+        key = make_key(record["op"], {name: record[name] for name in KEY_TYPES[record["op"]].__match_args__})
+        device = Device(record["device"], record["arch"], record["sm_count"])
+        if query.matches(key, device, selectors):
             place = key, device, Config(record["instance"], record["kbatch"])
             count = found.pop(place).count + 1 if place in found else 1
             found[place] = Failure(*place, count, record["m"], record["failure"], record["started_at"])
     return list(reversed(found.values()))
-
-
-def _selected(record: Mapping[str, Any], selectors: Mapping[str, FieldValue | None]) -> bool:
-    return all(
-        str(value).lower() in record[name].lower() if name == "device" else record.get(name) == value
-        for name, value in selectors.items()
-        if value is not None
-    )

@@ -28,7 +28,7 @@ class Shape:
 
     @property
     def gains(self) -> list[float]:
-        return [at.fallback_us / at.time_us for at in history.timings(self.entry)]
+        return [at.fallback_us / at.time_us for at in history.against_fallback(self.entry)]
 
     @property
     def roofline_shares(self) -> list[float]:

@@ -39,4 +39,5 @@ def _render(findings: Findings) -> str:
         draw=charts.draw,
         read_only_m=roofline.READ_ONLY_M,
         compute_bound_m=roofline.COMPUTE_BOUND_M,
+        compute_bound_flops_per_byte=roofline.COMPUTE_BOUND_FLOPS_PER_BYTE,
     )

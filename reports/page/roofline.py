@@ -1,4 +1,4 @@
-"""A shape's roofline, from the anchors that were raced beside its rows."""
+"""A shape's roofline, from the anchors that were raced beside its rows. ckProfiler races none, so gives no roofline."""
 
 import statistics
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from gemmtune.kernels.problem import Key
 from gemmtune.kernels.table import Entry
 from gemmtune.reports.history import timings
 
-READ_ONLY_M = 64  # Up to here the anchor only reads the weights; above, it is a dense 16-bit matmul.
-COMPUTE_BOUND_M = 512  # Below this the dense matmul waits for its own, larger weights, and understates the device.
+READ_ONLY_M = 64  # Up to here the anchor only reads the weights; above, it is a library GEMM.
+COMPUTE_BOUND_M = 512  # Below this the library GEMM waits for its weights, and understates the device.
+# So it does where the rows are shared out among many weights. This is what 16-bit weights give at COMPUTE_BOUND_M.
+COMPUTE_BOUND_FLOPS_PER_BYTE = 512
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,12 @@ class Roofline:
 def roofline(entry: Entry) -> Roofline | None:
     key, anchored = entry.key, [at for at in timings(entry) if at.anchor_us > 0]
     reads = [key.weight_bytes() / at.anchor_us for at in anchored if at.measured_m <= READ_ONLY_M]
-    rates = [key.flops(at.measured_m) / at.anchor_us for at in anchored if at.measured_m >= COMPUTE_BOUND_M]
+    rates = [key.flops(at.measured_m) / at.anchor_us for at in anchored if _is_compute_bound(key, at.measured_m)]
     if not reads and not rates:
         return None
-    # The reads repeat one measurement. The matmuls differ, and only the best of them fills the device.
+    # The reads repeat one measurement. The GEMMs differ, and only the best of them fills the device.
     return Roofline(key, statistics.median(reads) if reads else None, max(rates, default=None))
+
+
+def _is_compute_bound(key: Key, m: int) -> bool:
+    return m >= COMPUTE_BOUND_M and key.flops(m) >= COMPUTE_BOUND_FLOPS_PER_BYTE * key.weight_bytes()

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import typer
 
 from gemmtune.kernels.errors import CompileError, InputError, NotTunedError, TuningError
-from gemmtune.tuner.cli import measuring, nightly, querying, reporting, shapes
+from gemmtune.tuner.cli import ck, measuring, nightly, querying, reporting, shapes
 
 app = typer.Typer(
     help="Tunes quantized GEMM kernels, and exports the tables that their dispatcher reads.",
@@ -29,6 +29,7 @@ for command in (
     querying.merge,
 ):
     app.command()(command)
+app.add_typer(ck.app)
 
 
 # Typer does not export the class, and its releases differ in where it lives.

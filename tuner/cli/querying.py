@@ -10,6 +10,7 @@ from gemmtune import db as database
 from gemmtune import reports
 from gemmtune.db.connection import DEFAULT_LOCATION
 from gemmtune.db.merging import merge as merge_databases
+from gemmtune.reports.cpp_header import DEFAULT_NAMESPACE
 from gemmtune.reports.exporters import FORMATS
 from gemmtune.tuner.cli import options
 
@@ -42,8 +43,9 @@ def best(
 def export(
     db: options.Db = DEFAULT_LOCATION,
     output: options.Output = None,
-    format: Annotated[str | None, Option(help=f"{' or '.join(FORMATS)}. By default the file's suffix.")] = None,
+    format: Annotated[str | None, Option(help=f"One of {', '.join(FORMATS)}. By default the file's suffix.")] = None,
     run: Annotated[str | None, Option(help="The table as this run left it; `gemmtune runs` lists them.")] = None,
+    namespace: Annotated[str | None, Option(help=f"A C++ header's; by default {DEFAULT_NAMESPACE}.")] = None,
     op: options.OnlyOp = None,
     device: options.OnlyDevice = None,
     dtype: options.OnlyDtype = None,
@@ -51,10 +53,9 @@ def export(
     zero_points: options.OnlyZeroPoints = None,
     fields: options.Fields = None,
 ) -> None:
-    """Write the chosen rows as a table, to a file or to standard output."""
-    text = reports.export(
-        output, db, format, run, op=op, device=device, **options.key_fields(dtype, group_size, zero_points, fields)
-    )
+    """Write the chosen rows as a table or a C++ header, to a file or to standard output."""
+    selectors = options.key_fields(dtype, group_size, zero_points, fields)
+    text = reports.export(output, db, format, run, namespace, op=op, device=device, **selectors)
     if output is None:
         print(text, end="")
 

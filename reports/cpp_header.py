@@ -1,0 +1,82 @@
+"""A table as a C++17 header that includes nothing."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Sequence
+
+from gemmtune.db.query import only_answer
+from gemmtune.kernels import table_file
+from gemmtune.kernels.ck import instances as ck
+from gemmtune.kernels.ck.key import CkKey
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.table import Entry, Table
+
+DEFAULT_NAMESPACE = "gemmtune"
+LONGEST_NAMESPACE = 200
+
+# No leading or doubled underscore, since C++ reserves such names.
+_IDENTIFIER = re.compile(r"(?!.*__)[A-Za-z][A-Za-z0-9_]*")
+# The keywords up to C++20, the standard's own namespaces, and macros that nearly every build defines.
+_TAKEN = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
+    co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do
+    double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable
+    namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
+    requires return short signed sizeof static static_assert static_cast struct switch template this thread_local throw
+    true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
+    std posix linux unix errno NULL
+"""
+# Besides quotes and backslashes, this takes in the question marks of trigraphs.
+_UNSAFE_BYTE = re.compile(rb'[^ -~]|["\\?]')
+
+
+def to_cpp(table: Table, namespace: str = DEFAULT_NAMESPACE) -> str:
+    import jinja2  # Slow to import, and queries do not need it.
+
+    _check_namespace(namespace)
+    entries = [only_answer(list(group)) for _, group in itertools.groupby(sorted(table, key=_shape), _shape)]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("gemmtune.reports"),
+        finalize=_inert,  # Applied to every value that the template prints.
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return templates.get_template("lookup.h.jinja").render(
+        entries=entries,
+        name_space=namespace,
+        # Two tables in one namespace then fail to compile. With equal guards, the second would be skipped unseen.
+        digest=hashlib.sha256(f"{namespace} {table_file.dumps(table)}".encode()).hexdigest()[:16].upper(),
+        ck=ck.BY_NAME if _is_for_ck(entries) else None,
+    )
+
+
+def _shape(entry: Entry) -> tuple[int, int]:
+    return entry.key.n, entry.key.k
+
+
+def _check_namespace(namespace: str) -> None:
+    if len(namespace) > LONGEST_NAMESPACE:
+        raise InputError(f"a namespace may have at most {LONGEST_NAMESPACE} characters")
+    for part in namespace.split("::"):
+        if not _IDENTIFIER.fullmatch(part) or part in _TAKEN.split():
+            raise InputError(f"{namespace!r} cannot be a C++ namespace; use a name such as engine or engine::gemm")
+
+
+def _is_for_ck(entries: Sequence[Entry]) -> bool:
+    """Whether the rows carry rtp-llm's ids. All do or none, so that no KBatch reaches an instance not its own."""
+    ops = sorted({entry.key.op for entry in entries})
+    if CkKey.op not in ops:
+        return False
+    if len(ops) > 1:
+        raise InputError(f"a header for Composable Kernel holds no other operation; select one op of: {', '.join(ops)}")
+    if unknown := {row.config.instance for entry in entries for row in entry.rows} - ck.BY_NAME.keys():
+        raise InputError(f"{min(unknown)!r} is not one of rtp-llm's instances; tune again with `gemmtune ck`")
+    return True
+
+
+def _inert(value: object) -> str:
+    """Safe in a string and in a line comment. An octal escape ends after three digits, as a hex one does not."""
+    return _UNSAFE_BYTE.sub(lambda byte: b"\\%03o" % ord(byte[0]), str(value).encode()).decode()

@@ -1,0 +1,63 @@
+"""The two ways in: running ckProfiler here, and importing its logs."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from gemmtune.db.connection import Database, Location
+from gemmtune.kernels.ck.key import CkKey
+from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.problem import Device, Environment, Problem
+from gemmtune.tuner.ck import log, machine
+from gemmtune.tuner.ck.ledger import Ledger
+from gemmtune.tuner.ck.profiler import Profiler
+from gemmtune.tuner.ck.samples import Sample, sample
+from gemmtune.tuner.sources.document import load
+
+
+def run(problems: Iterable[Problem[CkKey]], profiler: Profiler, where: machine.Machine, db: Location) -> Ledger:
+    """If ckProfiler crashes or the user interrupts it, each M that was finished is kept."""
+    ledger = Ledger(Database(db, create=True))
+    for _, own in itertools.groupby(problems, lambda problem: problem.key):
+        finished: list[Sample] = []
+        try:
+            for problem in own:
+                samples = [sample(each, where) for each in profiler.profile(problem)]
+                if not any(each.measurements for each in samples):
+                    ledger.errors.append(f"ckProfiler gave no usable result for {problem}")
+                finished += samples
+        finally:
+            ledger.add(finished)
+    return ledger
+
+
+def import_logs(paths: Sequence[Path], device: Device | None, db: Location) -> Ledger:
+    """Stores nothing unless every log is sound."""
+    samples = [each for path in paths for each in _read(path, device)]
+    _check_comparable(samples)
+    ledger = Ledger(Database(db, create=True))
+    ledger.add(samples)
+    return ledger
+
+
+def _read(path: Path, device: Device | None) -> list[Sample]:
+    document = load(path)
+    invocations = log.read(document)
+    where = machine.described(document, device)
+    samples = [(each.problem, sample(each, where)) for each in invocations]
+    served = {problem for problem, each in samples if each.measurements}
+    if empty := list(dict.fromkeys(problem for problem, _ in samples if problem not in served)):
+        more = f" or {len(empty) - 1} more problems" if empty[1:] else ""
+        cause = f"none of rtp-llm's instances has a usable result for {empty[0]}{more}"
+        if not served:
+            raise document.error(cause)
+        document.warn(cause)
+    return [each for _, each in samples if each.measurements]
+
+
+def _check_comparable(samples: Sequence[Sample]) -> None:
+    first: dict[Device, Environment] = {}
+    for environment in (each.environment for each in samples):
+        if (other := first.setdefault(environment.device, environment)) != environment:
+            both = " and ".join(f"{each.compiler} on driver {each.driver}" for each in (other, environment))
+            raise InputError(f"the logs mix times that do not compare, from {both}; import one kind")

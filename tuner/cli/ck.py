@@ -1,0 +1,115 @@
+"""The commands for Composable Kernel. They never import torch."""
+
+import contextlib
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from rich.progress import track
+from typer import Argument, Option, Typer
+
+from gemmtune.db.connection import DEFAULT_LOCATION
+from gemmtune.kernels.errors import InputError, TuningError
+from gemmtune.kernels.table import Row
+from gemmtune.reports import wording
+from gemmtune.tuner.ck import job, machine, problems
+from gemmtune.tuner.ck.ledger import Ledger
+from gemmtune.tuner.ck.profiler import Profiler
+from gemmtune.tuner.cli import options
+from gemmtune.tuner.cli.shapes import Tp, Unfused
+
+app = Typer(name="ck", help="Tune Composable Kernel's int4 GEMM on an AMD GPU, with ckProfiler.", rich_markup_mode=None)
+
+Sources = Annotated[
+    list[str] | None, Option("--shapes", metavar="FILE", help="A model, table or log; may be repeated.")
+]
+Program = Annotated[str, Option("--profiler", metavar="PATH", help="The ckProfiler to run.")]
+Verify = Annotated[bool, Option("--verify", help="Have ckProfiler check each result on the CPU, which is slow.")]
+Gpu = Annotated[str | None, Option("--device", metavar="NAME,ARCH,CUS", help="The GPU, in place of rocminfo's word.")]
+
+
+@app.command()
+def run(
+    preset: options.Preset = None,
+    shapes: options.Shapes = None,
+    sources: Sources = None,
+    tp: Tp = None,
+    unfused: Unfused = False,
+    m: options.Ms = None,
+    program: Program = "ckProfiler",
+    verify: Verify = False,
+    device: Gpu = None,
+    db: options.Db = DEFAULT_LOCATION,
+) -> None:
+    """Run ckProfiler here for every legal KBatch, and store the results."""
+    with _each_warning_once():
+        wanted = problems.wanted(preset, shapes or (), sources or (), tp, not unfused, m)
+        if not shutil.which(program):
+            raise InputError(f"there is no program {program!r}; name ckProfiler with --profiler")
+        where = machine.here(None if device is None else machine.parse_device(device))
+        console = Console(stderr=True)
+        shown = track(wanted, "ckProfiler", console=console, transient=True, disable=not console.is_terminal)
+        _summarise(job.run(shown, Profiler(program, verify), where, db))
+
+
+@app.command()
+def script(
+    preset: options.Preset = None,
+    shapes: options.Shapes = None,
+    sources: Sources = None,
+    tp: Tp = None,
+    unfused: Unfused = False,
+    m: options.Ms = None,
+    program: Program = "ckProfiler",
+    verify: Verify = False,
+) -> None:
+    """Print those commands as a shell script for another machine."""
+    with _each_warning_once():
+        wanted = problems.wanted(preset, shapes or (), sources or (), tp, not unfused, m)
+    print(Profiler(program, verify).script(wanted), end="")
+
+
+@app.command("import")
+def import_logs(
+    logs: Annotated[list[Path], Argument(metavar="LOG...", exists=True, dir_okay=False)],
+    device: Gpu = None,
+    db: options.Db = DEFAULT_LOCATION,
+) -> None:
+    """Store the results in logs of `ckProfiler gemm_b_scale`."""
+    with _each_warning_once():
+        _summarise(job.import_logs(logs, None if device is None else machine.parse_device(device), db))
+
+
+@contextlib.contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """A sweep meets the same oddity in every run of ckProfiler."""
+    seen: set[str] = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if (text := wording.printable(message)) not in seen:
+            seen.add(text)
+            print(f"gemmtune: warning: {text}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = show
+        yield
+
+
+def _summarise(ledger: Ledger) -> None:
+    for entry in ledger.entries:
+        print(wording.printable(f"{entry.key} on {entry.device.name}"), *map(_describe, entry.rows), sep="\n  ")
+    print(f"Added {wording.count(ledger.added, 'measurement')}, of which {ledger.failed:,} failed verification")
+    if ledger.errors:
+        raise TuningError(ledger.errors[0] + (f" (and {len(ledger.errors) - 1} more)" if ledger.errors[1:] else ""))
+
+
+def _describe(row: Row) -> str:
+    if (at := row.timing) is None:
+        return f"{row!s:<13} {row.config}: not measured"
+    gain = f", {at.fallback_us / at.time_us:.2f}x the fallback's speed" if at.fallback_us else ""
+    return f"{row!s:<13} {row.config}: {at.time_us:.1f} us at M={at.measured_m}{gain}"
