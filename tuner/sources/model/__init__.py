@@ -18,12 +18,14 @@ from gemmtune.tuner.sources.model.sharding import shard
 # Where the blocks sit in a text model, and in a multimodal one as different releases save it.
 _TEXT_ROOTS = ("model",)
 _NESTED_ROOTS = ("model", "language_model.model", "model.language_model", "thinker.model")
+_QUANTIZATION = ("quantization_config", "compression_config")  # Early compressed-tensors wrote the second.
 
 _Gemm = tuple[str, tuple[Linear, ...], Scheme]  # A name, and the layers that run as one under it.
 
 
 def recognises(text: str) -> bool:
-    return bool(re.match(r"\s*\{", text))
+    """Also under a comment or a Markdown fence, so that the refusal is about JSON and not about a table's header."""
+    return bool(re.match(r"\s*(?:(?://|/\*|#|```).*\n\s*){0,100}\{", text))
 
 
 def read(document: Document, keys: KeyMaker, tps: Sequence[int], fused: bool) -> list[Demand]:
@@ -54,8 +56,8 @@ def read(document: Document, keys: KeyMaker, tps: Sequence[int], fused: bool) ->
 def _gemms(levels: Sequence[Settings], fused: bool) -> Iterator[_Gemm]:
     """`levels` runs from the language model's config out to the file's."""
     config, roots = levels[0], _NESTED_ROOTS if len(levels) > 1 else _TEXT_ROOTS
-    quantized = next((each for each in levels if each.has("quantization_config")), config)
-    rule = rule_for(quantized.section("quantization_config"))
+    sections = (each.section(name) for each in levels for name in _QUANTIZATION if each.has(name))
+    rule = rule_for(next(sections, Settings({})))
     for index, block in enumerate(blocks(config)):
         families: dict[str, list[tuple[Linear, Scheme | None]]] = {}
         for linear in block:
@@ -86,9 +88,14 @@ def _demand(gemm: _Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> 
     first = parts[0]
     try:
         shapes = [shard(part, tp) for part in parts]
-        key = keys.make(sum(n for n, _ in shapes), shapes[0][1], (*dtype, *scheme.fields))
-        if scheme.act_order and key.k != first.k and key.fields.get("group_size") != PER_CHANNEL:
-            raise InputError("act-order scatters each group over K, so splitting K breaks the groups; use tp 1")
+        n, k, stated = sum(n for n, _ in shapes), shapes[0][1], (*dtype, *scheme.fields)
+        group = int(keys.make(n, first.k, stated).fields.get("group_size", PER_CHANNEL))
+        if k != first.k and group != PER_CHANNEL:
+            if scheme.act_order:
+                raise InputError("act-order scatters each group over K, so splitting K breaks the groups; use tp 1")
+            if k % group:
+                raise InputError(f"a shard's K={k} breaks a group of {group}; use another tp or a smaller group size")
+        key = keys.make(n, k, stated)
     except InputError as error:
         raise InputError(f"{name} at tp {tp}: {error}") from None
     return Demand(key, count=count, layers=(name,), tp=(tp,), experts=first.experts, top_k=first.top_k)
