@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gemmtune.db.query import only_answer
 from gemmtune.kernels import table_file
@@ -17,7 +17,7 @@ LONGEST_NAMESPACE = 200
 
 # No leading or doubled underscore, since C++ reserves such names.
 _IDENTIFIER = re.compile(r"(?!.*__)[A-Za-z][A-Za-z0-9_]*")
-# The keywords up to C++20, the standard's own namespaces, and macros that nearly every build defines.
+# The keywords up to C++20, names that the standard takes, and macros that nearly every build defines.
 _TAKEN = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
     co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do
@@ -25,7 +25,7 @@ _TAKEN = """
     namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
     requires return short signed sizeof static static_assert static_cast struct switch template this thread_local throw
     true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
-    std posix linux unix errno NULL
+    std posix main linux unix errno NULL
 """
 # Besides quotes and backslashes, this takes in the question marks of trigraphs.
 _UNSAFE_BYTE = re.compile(rb'[^ -~]|["\\?]')
@@ -35,6 +35,8 @@ def to_cpp(table: Table, namespace: str = DEFAULT_NAMESPACE) -> str:
     import jinja2  # Slow to import, and queries do not need it.
 
     _check_namespace(namespace)
+    _check_one_kind("op", {entry.key.op for entry in table})
+    _check_one_kind("device", {entry.device.name for entry in table})
     entries = [only_answer(list(group)) for _, group in itertools.groupby(sorted(table, key=_shape), _shape)]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("gemmtune.reports"),
@@ -65,13 +67,18 @@ def _check_namespace(namespace: str) -> None:
             raise InputError(f"{namespace!r} cannot be a C++ namespace; use a name such as engine or engine::gemm")
 
 
+def _check_one_kind(selector: str, values: Collection[str]) -> None:
+    """The lookup takes only sizes, so its caller could not tell that an answer is for another kernel or GPU."""
+    if len(values) > 1:
+        raise InputError(
+            f"a header serves one {selector}; select with --{selector} one of: {'; '.join(sorted(values))}"
+        )
+
+
 def _is_for_ck(entries: Sequence[Entry]) -> bool:
-    """Whether the rows carry rtp-llm's ids. All do or none, so that no KBatch reaches an instance not its own."""
-    ops = sorted({entry.key.op for entry in entries})
-    if CkKey.op not in ops:
+    """Whether the rows carry rtp-llm's ids."""
+    if entries[0].key.op != CkKey.op:
         return False
-    if len(ops) > 1:
-        raise InputError(f"a header for Composable Kernel holds no other operation; select one op of: {', '.join(ops)}")
     if unknown := {row.config.instance for entry in entries for row in entry.rows} - ck.BY_NAME.keys():
         raise InputError(f"{min(unknown)!r} is not one of rtp-llm's instances; tune again with `gemmtune ck`")
     return True

@@ -17,7 +17,7 @@ from gemmtune.reports import history, wording
 from gemmtune.reports.page.findings import Shape
 
 BLUE, ORANGE, INK, GREY, RULE = "#1f66c1", "#d9730d", "#1c2430", "#667085", "#e6e9ee"
-# A KBatch has one colour on every chart. Those past the last share it.
+# A KBatch up to their number has one colour on every chart. Larger ones take those that a chart leaves free.
 KBATCH_COLOURS = (BLUE, ORANGE, "#12917a", "#c2407e", "#7c5cc4", "#45aee0", "#8a6d3b", INK, "#98a2b3")
 LONGEST_LABEL = 36
 STYLE = {
@@ -141,8 +141,7 @@ def _choices(axes: Axes, entry: Entry, limits: tuple[int, int]) -> None:
     height = max(len(lanes), 12)
     size = min(7.5, 340 / height)  # in points, so that the labels never touch
     legend = []
-    for kbatch in sorted({row.config.kbatch for row in entry.rows}):
-        colour = KBATCH_COLOURS[min(kbatch, len(KBATCH_COLOURS)) - 1]
+    for kbatch, colour in _kbatch_colours(sorted({row.config.kbatch for row in entry.rows})).items():
         legend.append(Line2D([], [], color=colour, lw=6, solid_capstyle="butt", label=str(kbatch)))
         for measured in (True, False):
             if rows := [row for row in entry.rows if (row.config.kbatch, bool(row.timing)) == (kbatch, measured)]:
@@ -157,6 +156,12 @@ def _choices(axes: Axes, entry: Entry, limits: tuple[int, int]) -> None:
         axes.text(-0.015, lane, _label(name), transform=beside, size=size, ha="right", va="center_baseline")
     axes.set_ylim(height - 0.4, -0.6)
     axes.legend(handles=legend, title="KBatch", loc="lower left", handlelength=1.2, frameon=True, edgecolor=RULE)
+
+
+def _kbatch_colours(kbatches: Sequence[int]) -> dict[int, str]:
+    fixed = dict(enumerate(KBATCH_COLOURS, 1))
+    free = [colour for kbatch, colour in fixed.items() if kbatch not in kbatches]
+    return {kbatch: fixed.get(kbatch) or (free.pop() if free else KBATCH_COLOURS[-1]) for kbatch in kbatches}
 
 
 def _label(instance: str) -> str:

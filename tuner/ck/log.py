@@ -36,7 +36,7 @@ _PATTERNS = {
     "announcement": rf"{ANNOUNCEMENT} {_INT}$",
 }
 _KINDS = {kind: re.compile(pattern) for kind, pattern in _PATTERNS.items()}
-_FOREIGN = "this is not a whole log of `ckProfiler gemm_b_scale`"
+_FOREIGN = "not a whole log of `ckProfiler gemm_b_scale`"
 _KEEP_ORDER = "capture both streams in one file, with 2>&1"
 
 
@@ -106,7 +106,7 @@ def _runs(document: Document, lines: Sequence[_Line]) -> Iterator[list[_Line]]:
         elif line.kind == "wrong":
             raise document.error(f"a verification error stands outside any run; {_KEEP_ORDER}", line.number)
         elif line.kind in ("result", "unsupported", "best", "foreign"):
-            raise document.error(f"{_FOREIGN}: this result follows no line of sizes and KBatch", line.number)
+            raise document.error(f"{_FOREIGN}: this is another operation's result, or its start is lost", line.number)
     if run:
         cause = "the run that starts here is cut short, with no Best Perf line; repeat it, or delete its lines"
         raise document.error(cause, run[0].number)

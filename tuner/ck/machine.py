@@ -22,7 +22,8 @@ class Machine:
 
 
 def parse_device(text: str) -> Device:
-    if not (parts := re.fullmatch(rf"([^,]{{1,200}}),\s*({_ARCH})\s*,\s*([1-9]\d{{0,3}})", text.strip())):
+    parts = re.fullmatch(rf"(.{{1,200}}),\s*({_ARCH})\s*,\s*([1-9]\d{{0,3}})", text.strip())
+    if not (parts and parts[1].isprintable()):
         raise InputError(f"a device is NAME,ARCH,COMPUTE_UNITS, such as '{EXAMPLE}', not {text!r}")
     return Device(parts[1].strip(), parts[2], int(parts[3]))
 

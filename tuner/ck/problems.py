@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from gemmtune.kernels.ck import instances
 from gemmtune.kernels.ck.key import GROUP_SIZE, CkKey
@@ -37,8 +38,7 @@ def wanted(
 
 
 def _read(file: str, tp: str | None, fused: bool) -> Iterator[sources.Demand]:
-    """A file is read as int4, whose key has room for the types that it states."""
-    demands = sources.read(file, tp=tp, fused=fused)
+    demands = _stated(file, tp, fused)
     keys = dict.fromkeys(each.key for each in demands)
     fit = {key: CkKey(key.n, key.k) for key in keys if _fits(key)}
     unfit = [key for key in keys if key not in fit]
@@ -53,6 +53,17 @@ def _read(file: str, tp: str | None, fused: bool) -> Iterator[sources.Demand]:
             stacklevel=1,
         )
     return (replace(each, key=fit[each.key]) for each in demands if each.key in fit)
+
+
+def _stated(file: str, tp: str | None, fused: bool) -> list[sources.Demand]:
+    """As int4 if possible, since that key has room for the types that a file states."""
+    try:
+        return sources.read(file, tp=tp, fused=fused)
+    except InputError:
+        if Path(file).is_fifo():  # It cannot be read again.
+            raise
+    # int4 refuses a whole file for one K, and advises another group size, which gemm_b_scale lacks.
+    return sources.read(file, tp=tp, fused=fused, op=CkKey.op)
 
 
 def _fits(key: Key) -> bool:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from rich.console import Console
 from rich.progress import track
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 from gemmtune.db.connection import DEFAULT_LOCATION
 from gemmtune.kernels.errors import InputError, TuningError
@@ -29,7 +29,13 @@ Sources = Annotated[
 ]
 Program = Annotated[str, Option("--profiler", metavar="PATH", help="The ckProfiler to run.")]
 Verify = Annotated[bool, Option("--verify", help="Have ckProfiler check each result on the CPU, which is slow.")]
-Gpu = Annotated[str | None, Option("--device", metavar="NAME,ARCH,CUS", help="The GPU, in place of rocminfo's word.")]
+Gpu = Annotated[str | None, Option("--device", metavar="NAME,ARCH,CUS", help="The GPU; by default rocminfo's.")]
+
+
+@app.callback(invoke_without_command=True)
+def _help_by_default(context: Context) -> None:
+    if context.invoked_subcommand is None:
+        print(context.get_help())
 
 
 @app.command()
@@ -67,7 +73,7 @@ def script(
     program: Program = "ckProfiler",
     verify: Verify = False,
 ) -> None:
-    """Print those commands as a shell script for another machine."""
+    """Print a shell script that runs ckProfiler on another machine."""
     with _each_warning_once():
         wanted = problems.wanted(preset, shapes or (), sources or (), tp, not unfused, m)
     print(Profiler(program, verify).script(wanted), end="")
