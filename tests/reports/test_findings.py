@@ -31,6 +31,15 @@ def test_a_dense_matmul_that_waits_for_memory_sets_no_roof():
     assert roofline(measured(timing(16, 15, 13), timing(128, 26, 50))).time_us(128) < 26
 
 
+def test_rows_that_are_shared_among_many_weights_set_no_compute_roof_until_they_fill_the_device():
+    class Experts(Int4Key):
+        def weight_bytes(self):
+            return 64 * super().weight_bytes()
+
+    assert roofline(measured(timing(1024, 90, 100), key=Experts(512, 512))) is None
+    assert roofline(measured(timing(16384, 90, 100), key=Experts(512, 512))).time_us(16384) == pytest.approx(100)
+
+
 def test_nights_compare_by_the_ratio_to_the_anchor_at_equal_m():
     base = measured(timing(8, 10, 10), timing(16, 10, 10), timing(32, 10, 10), timing(48, 10, 0))
     throttled = measured(timing(8, 20, 20), timing(16, 24.2, 20), timing(24, 99, 1), timing(48, 99, 1))

@@ -99,6 +99,11 @@ def test_unmeasured_rows_and_missing_anchors_are_said_to_be_so(db):
     assert page.text.count("bandwidth not measured, compute not measured") == 2
 
 
+def test_large_kbatches_get_colours_of_their_own(db):
+    night(db, ranges(*((kbatch, Config("tile", kbatch)) for kbatch in (1, 9, 16, 29, 58))))
+    assert len(set(re.findall(r"stroke: (#\w+); stroke-width: 6\b", Page(db).source))) == 5
+
+
 def test_failures_are_grouped_and_shown_even_if_nothing_was_tuned(db):
     fail(db, "segfault", ms=(1, 2))
     fail(db, "bad tile", LARGE)

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 from gemmtune.kernels.ck.instances import BY_ID
@@ -82,7 +83,7 @@ def main(arguments):
         os.kill(os.getpid(), signal.SIGKILL)
     if m == settings.get("interrupt_at"):
         os.kill(os.getppid(), signal.SIGINT)
-        signal.pause()
+        time.sleep(30)  # It is killed long before.
     wrong = [tuple(each) for each in settings.get("wrong", ())] if verify else ()
     lines = output(m, n, k, kbatch, wrong=wrong, rotating=rotating, timed=timed).splitlines()
     for line in lines:
