@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,11 @@ from gemmtune.kernels import load_table
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+# pytest puts the repository's root on the path, where transformers would take our folder for Hugging Face's `kernels`.
+# So that package counts as absent, and transformers is told not to ask for it.
+sys.modules["kernels"] = None
+os.environ["USE_HUB_KERNELS"] = "0"
 
 
 def pytest_runtest_setup(item):
@@ -30,3 +36,8 @@ def _fresh_state(monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def where(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers")
