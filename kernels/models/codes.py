@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import GROUP_SIZES, PER_CHANNEL, TILE_K
+from gemmtune.kernels.int4.key import GROUP_SIZES, PER_CHANNEL
 from gemmtune.kernels.int4.packing import SYMMETRIC_ZERO, Int4Weight, pack_int4
 
 
@@ -49,10 +49,9 @@ def _repeats(k: int, groups: int) -> int:
     """Into how many of the kernels' groups each of the checkpoint's is cut."""
     if k % groups:
         raise InputError(f"K={k} makes {groups} uneven groups; quantise with a group size that divides K")
-    size = k // groups
-    # Where K is whole tiles, per-channel weights have the bytes of group 128, whose tables they may as well use.
-    if groups == 1 and k % TILE_K:
+    if groups == 1:
         return 1
+    size = k // groups
     served = max(each for each in GROUP_SIZES if size % each == 0)
     if served == PER_CHANNEL:
         raise InputError(f"there is no kernel for group size {size}; quantise with a multiple of 32, or per channel")

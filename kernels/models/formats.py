@@ -12,6 +12,7 @@ from gemmtune.kernels.problem import ceil_div
 WORD_CODES = 8
 ONE_IN_EACH_NIBBLE = 0x11111111
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble holds each of eight consecutive outputs
+STORED_SYMMETRIC_ZERO = {1: SYMMETRIC_ZERO - 1, 2: SYMMETRIC_ZERO}  # by GPTQ version
 GROUPS_FOR_A_MEAN = 1024
 
 
@@ -64,9 +65,8 @@ def decode_compressed(
 def _gptq_zeros(qzeros: torch.Tensor, q: torch.Tensor, version: int) -> torch.Tensor:
     """[groups, N]. Version 1 stores each zero point less one, and files are known to name the wrong version."""
     stored = _nibbles(qzeros)[:, : len(q)]
-    other, lead_of_other = (2, 1) if version == 1 else (1, -1)
-    label = f"GPTQ tensors labelled v{version}"
-    if (stored == SYMMETRIC_ZERO - (other == 1)).all():
+    other, label = 3 - version, f"GPTQ tensors labelled v{version}"
+    if (stored == STORED_SYMMETRIC_ZERO[other]).all():
         warnings.warn(f"{label} have the zero points of symmetric v{other}, and are read as that", stacklevel=1)
         return torch.full_like(stored, SYMMETRIC_ZERO)
     zeros = stored
@@ -80,7 +80,7 @@ def _gptq_zeros(qzeros: torch.Tensor, q: torch.Tensor, version: int) -> torch.Te
             )
     # Trained weights average to nothing, so a mean of one whole step is a sign, though no proof, of the other version.
     lead = float(zeros.float().mean() - q.mean(dtype=torch.float32))
-    if zeros.numel() >= GROUPS_FOR_A_MEAN and abs(lead - lead_of_other) < 0.25:
+    if zeros.numel() >= GROUPS_FOR_A_MEAN and abs(lead - (other - version)) < 0.25:
         warnings.warn(f"{label} are off centre by one step; if results are poor, label them v{other}", stacklevel=1)
     return zeros
 

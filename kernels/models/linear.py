@@ -149,8 +149,11 @@ class Int4Linear(nn.Module):
     def _gathered(self, x: Tensor) -> Tensor:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise InputError(f"x must have the shape [..., {self.in_features}] for these weights, not {list(x.shape)}")
-        order = self._buffers["order"]
-        return x if order is None else x.index_select(-1, order)
+        if (order := self._buffers["order"]) is None:
+            return x
+        if x.device != order.device:
+            raise InputError(f"x is on {x.device}, but the weights are on {order.device}")
+        return x.index_select(-1, order)
 
     def extra_repr(self) -> str:
         return f"{self._weight.label}, bias={self.bias is not None}, act_order={self.order is not None}"
@@ -204,7 +207,7 @@ class Int4Linear(nn.Module):
         return data
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_weight": saved.layout_of(self._weight), "_compiled_call_impl": None}
+        return {**super().__getstate__(), "_weight": saved.layout_of(self._weight)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_weight": saved.restore(state["_buffers"]["packed"], state["_weight"])})

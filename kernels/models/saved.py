@@ -18,10 +18,7 @@ def restore(packed: torch.Tensor | None, layout: torch.Tensor | None) -> Int4Wei
         raise InputError("a saved Int4Linear needs both `packed` and `layout`, as its state_dict gave them")
     version, *fields = layout.tolist()
     if version != LAYOUT_VERSION:
-        raise InputError(
-            f"the weights were saved in packed layout {version}, but this gemmtune reads {LAYOUT_VERSION}; "
-            "pack them again from the original model"
-        )
+        raise InputError(f"the weights are in packed layout {version}, not {LAYOUT_VERSION}; upgrade gemmtune")
     if len(fields) != 5 or fields[2] not in range(len(_DTYPES)):
         raise InputError(f"the layout {layout.tolist()} is damaged; pack the weights again from the original model")
     n, k, dtype, group_size, zero_points = fields

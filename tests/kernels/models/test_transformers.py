@@ -1,0 +1,130 @@
+"""Whole models, as transformers builds them. Only the test of the real one needs the network."""
+
+import copy
+import runpy
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_model, save_model
+
+from gemmtune.kernels import dispatch, load_checkpoint, swap_linears
+from gemmtune.kernels.devices import describe
+from gemmtune.tuner import sources
+from tests.kernels.models.writers import SETTINGS, quantise, save
+from tests.samples import ROOT
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 96, "head_dim": 64}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
+
+
+@pytest.fixture
+def build(transformers):
+    def build(kind="llama", device="cpu", **settings):
+        config = transformers.AutoConfig.for_model(kind, **SIZES | HEADS | settings)
+        with torch.device(device):
+            return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+
+    return build
+
+
+@torch.no_grad()
+def logits(model, tokens=None):
+    tokens = torch.arange(3, 15)[None] if tokens is None else tokens
+    return model(tokens.to(model.device)).logits.float().cpu()
+
+
+def assert_close(found, expected):
+    """fp16 rounding leaves a few thousandths. Rounding the weights to 4 bits gives over a tenth."""
+    assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+def keys(model, names):
+    return {model.get_submodule(name).weight.key for name in names}
+
+
+def swap_beside_dense(model):
+    """Swaps the layers, and returns a float32 copy of the model that holds their dequantised weights."""
+    dense = copy.deepcopy(model).float()
+    for name in swap_linears(model, 32):
+        dense.get_submodule(name).weight.data = model.get_submodule(name).dequantize(torch.float32)
+    return dense
+
+
+def test_a_real_models_logits_match_those_of_its_dequantised_weights(transformers):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+        model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float16)
+    except OSError:
+        pytest.skip(f"cannot download {REAL_MODEL}")
+    tokens = tokenizer("The capital of France is", return_tensors="pt")["input_ids"]
+    dense = swap_beside_dense(model)
+    found, expected = logits(model, tokens), logits(dense, tokens)
+    assert_close(found, expected)
+    assert found[0, -1].argmax() == expected[0, -1].argmax()
+
+
+def test_a_swapped_model_matches_its_dequantised_weights_and_survives_saving(build, tmp_path, where):
+    dense = swap_beside_dense(model := build(device=where, tie_word_embeddings=True))
+    assert_close(logits(model), logits(dense))
+    save_model(model, tmp_path / "int4.safetensors")
+    swap_linears(new := build(device=where, tie_word_embeddings=True))
+    load_model(new, tmp_path / "int4.safetensors")
+    assert torch.equal(logits(new), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "group", "symmetric"),
+    [
+        ("llama", "gptq", 128, True),
+        ("qwen2", "awq", 64, False),
+        ("qwen3", "gptq_v2", -1, False),
+        ("gemma3_text", "compressed-tensors", 32, False),
+    ],
+)
+def test_a_checkpoint_runs_with_the_keys_that_its_config_tunes(build, kind, form, group, symmetric, tmp_path, where):
+    dense = build(kind, num_key_value_heads=2)
+    state = quantise(dense, form, group=256 if group == -1 else group, symmetric=symmetric)
+    save(tmp_path, state, SETTINGS[form] | {"group_size": group, "sym": symmetric}, dense.config.to_dict())
+    names = load_checkpoint(model := build(kind, "meta", num_key_value_heads=2), tmp_path, device=where)
+    assert_close(logits(model), logits(dense))
+    assert keys(model, names) == {each.key for each in sources.read(tmp_path, fused=False)}
+
+
+def test_a_checkpoint_that_compressed_tensors_wrote_gives_its_logits(build, tmp_path):
+    library = pytest.importorskip("compressed_tensors")
+    settings = {name: SETTINGS["compressed-tensors"][name] for name in ("config_groups", "ignore")}
+    library.quantization.apply_quantization_config(theirs := build(), library.QuantizationConfig(**settings))
+    for name, parameter in theirs.named_parameters():
+        if name.endswith("weight_scale"):
+            parameter.data.uniform_(0.005, 0.01)
+        elif name.endswith("weight_zero_point"):
+            parameter.data.random_(-2, 3)
+    compressor = library.ModelCompressor.from_pretrained_model(theirs, quantization_format="pack-quantized")
+    compressor.compress_model(theirs)
+    theirs.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    ours = build(device="meta")
+    assert len(load_checkpoint(ours, tmp_path)) == 14
+    assert_close(logits(ours), logits(theirs))
+
+
+def test_the_example_tunes_swaps_and_generates(build, transformers, tmp_path, monkeypatch, capsys):
+    vocabulary = {f"w{index}": index for index in range(SIZES["vocab_size"])}
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    (model := build(eos_token_id=None)).save_pretrained(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--prompt", "w3 w4", "--tokens", "3", "--trials", "2"])
+    runpy.run_path(ROOT / "examples" / "generate.py")["main"]()
+
+    tuned, swapped, text = capsys.readouterr().out.splitlines()
+    assert (tuned, swapped) == ("Tuned 256x256", "Swapped 14 layers")
+    assert len(text.split()) == 3
+    (key,) = keys(model, swap_linears(model, 32))
+    device = describe(torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
+    (entry,) = dispatch.current.tables[0].entries_for(key, device)
+    assert entry.row(1).timing
