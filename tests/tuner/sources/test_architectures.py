@@ -1,4 +1,3 @@
-import sys
 from collections import Counter
 
 import pytest
@@ -18,13 +17,6 @@ CONFIGS += [
     {name: value for name, value in DENSE.items() if name != "num_key_value_heads"} | {"model_type": kind}
     for kind in ("llama", "phi3", "granite")
 ]
-
-
-@pytest.fixture
-def transformers(monkeypatch):
-    # With the repository's root on the path, transformers would take our folder for Hugging Face's `kernels`.
-    monkeypatch.setitem(sys.modules, "kernels", None)
-    return pytest.importorskip("transformers")
 
 
 def built(transformers, config):
