@@ -12,17 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from gemmtune.kernels import load_table, swap_linears
 from gemmtune.tuner import tune
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TABLE = "table.json"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub id or folder")
-    parser.add_argument("--prompt", default="What is the capital of France?")
-    parser.add_argument("--tokens", type=int, default=12, help="the most to generate")
-    parser.add_argument("--group-size", type=int, default=32, help="must divide every layer's K")
-    parser.add_argument("--trials", type=int, default=16, help="configs to try for each problem")
-    options = parser.parse_args()
+def generate(options: argparse.Namespace) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
@@ -51,6 +45,20 @@ def main() -> None:
 
     tokens = model.generate(**inputs.to(device), max_new_tokens=options.tokens, do_sample=False)
     print(tokenizer.decode(tokens[0, prompt_length:], skip_special_tokens=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=MODEL, help="unquantised; hub id or folder")
+    parser.add_argument("--prompt", default="What is the capital of France?")
+    parser.add_argument("--tokens", type=int, default=12, help="the most to generate")
+    parser.add_argument("--group-size", type=int, default=32, help="must divide every layer's K")
+    parser.add_argument("--trials", type=int, default=16, help="configs to try for each problem")
+    options = parser.parse_args()
+    try:
+        generate(options)
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"{parser.prog}: {str(error).splitlines()[0]}\n")
 
 
 if __name__ == "__main__":

@@ -119,7 +119,7 @@ def test_the_example_tunes_swaps_and_generates(build, transformers, tmp_path, mo
     (model := build(eos_token_id=None)).save_pretrained(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--prompt", "w3 w4", "--tokens", "3", "--trials", "2"])
-    runpy.run_path(ROOT / "examples" / "generate.py")["main"]()
+    runpy.run_path(ROOT / "examples" / "generate.py", run_name="__main__")
 
     tuned, swapped, text = capsys.readouterr().out.splitlines()
     assert (tuned, swapped) == ("Tuned 256x256", "Swapped 14 layers")
@@ -128,3 +128,8 @@ def test_the_example_tunes_swaps_and_generates(build, transformers, tmp_path, mo
     device = describe(torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
     (entry,) = dispatch.current.tables[0].entries_for(key, device)
     assert entry.row(1).timing
+
+    sys.argv += ["--group-size", "48"]
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(ROOT / "examples" / "generate.py", run_name="__main__")
+    assert "must be 32, 64, 128 or -1" in capsys.readouterr().err.splitlines()[-1]
