@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_model, save_model
 
 from gemmtune.kernels import dispatch, load_checkpoint, swap_linears
@@ -53,9 +54,10 @@ def swap_beside_dense(model):
 
 
 def test_a_real_models_logits_match_those_of_its_dequantised_weights(transformers):
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
-        model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float16)
+    try:  # Without a network, from_pretrained would retry for most of a minute.
+        folder = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)
     except OSError:
         pytest.skip(f"cannot download {REAL_MODEL}")
     tokens = tokenizer("The capital of France is", return_tensors="pt")["input_ids"]
