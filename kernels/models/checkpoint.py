@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,10 +20,10 @@ class Checkpoint:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         path = _local_path(source)
         self.scheme = read_scheme(path if path.is_dir() else path.parent)
-        self._files = {}
+        self._files: dict[str, Any] = {}
         for shard in _shards(path) if path.is_dir() else [path]:
             try:
-                file = safe_open(shard, "pt")
+                file: Any = safe_open(shard, "pt")
             except (OSError, SafetensorError) as error:
                 raise InputError(f"cannot read {shard.name} ({error}); download it again") from None
             for name in file.keys():  # noqa: SIM118 (It is not a mapping.)

@@ -168,7 +168,7 @@ class Int4Linear(nn.Module):
             raise InputError("Int4Linear's packed bytes cannot be cast by .type(); use .to()")
         w = convert_scales(w, dtype)
         self._weight, self.packed = w, w.data
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._weight = replace(w, data=self.packed)
         return self
 
@@ -207,10 +207,11 @@ class Int4Linear(nn.Module):
         return data
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_weight": saved.layout_of(self._weight)}
+        return {**super().__getstate__(), "_weight": saved.layout_of(self._weight)}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_weight": saved.restore(state["_buffers"]["packed"], state["_weight"])})
+        w = saved.restore(state["_buffers"]["packed"], state["_weight"])
+        super().__setstate__({**state, "_weight": w})  # type: ignore[no-untyped-call]
 
 
 def _check_bias(bias: Tensor | None, n: int) -> None:

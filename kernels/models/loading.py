@@ -102,8 +102,8 @@ def _layer(checkpoint: Checkpoint, name: str, linear: nn.Linear, device: torch.d
     else:
         layer = Int4Linear.from_gptq(**tensors, version=2 if scheme.format == "gptq_v2" else 1, dtype=dtype)
     if (layer.out_features, layer.in_features) != (n, k):
-        size = f"{layer.out_features}x{layer.in_features}"
-        raise InputError(f"it is {size} here but {n}x{k} in the model; build that from this checkpoint's config")
+        found = f"{layer.out_features}x{layer.in_features}"
+        raise InputError(f"it is {found} here but {n}x{k} in the model; build that from this checkpoint's config")
     return layer
 
 
