@@ -8,6 +8,7 @@ from gemmtune.kernels.errors import InputError
 
 FieldValue = int | str | bool
 LARGEST_SIDE = 1 << 21
+MEMORY_BOUND_ROWS = 64
 DTYPES = ("fp16", "bf16")
 
 
@@ -39,6 +40,10 @@ class Key(ABC):
         """Those that have rows."""
         return self.m_blocks(m, m)
 
+    def is_memory_bound(self, m: int) -> bool:
+        """Whether no product has enough rows for its arithmetic to matter."""
+        return self.m_blocks(m, MEMORY_BOUND_ROWS) == self.products(m)
+
     def flops(self, m: int) -> int:
         return 2 * self.rows(m) * self.n * self.k
 
@@ -53,9 +58,15 @@ class Key(ABC):
         """The bytes moved if each operand is read once and the output written once."""
         return self.read_bytes(m) + 2 * self.rows(m) * (self.n + self.k)
 
+    @property
+    def settings(self) -> str:
+        """The fields beyond N and K, as NAME=VALUE with spaces between."""
+        return " ".join(
+            f"{name}={value}" for name, value in self.fields.items() if name not in ("n", "k") and value != ""
+        )
+
     def __str__(self) -> str:
-        rest = (f"{name}={value}" for name, value in self.fields.items() if name not in ("n", "k"))
-        return " ".join([self.op, f"{self.n}x{self.k}", *rest])
+        return f"{self.op} {self.n}x{self.k} {self.settings}".rstrip()
 
 
 KeyT = TypeVar("KeyT", bound=Key, covariant=True)

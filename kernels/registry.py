@@ -1,6 +1,7 @@
 """The operations that exist. Keys load without torch; kernels load on first use."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 from importlib import import_module
@@ -24,10 +25,17 @@ KEY_TYPES: Mapping[str, type[Key]] = {
 }
 
 
-def make_key(op: str, fields: Mapping[str, FieldValue]) -> Key:
-    if op not in KEY_TYPES:
+@functools.cache
+def field_types(op: str | None = None) -> Mapping[str, object]:
+    """Of one operation's key, or of every key."""
+    if op is not None and op not in KEY_TYPES:
         raise InputError(f"there is no operation {op!r}; choose from {', '.join(KEY_TYPES)}")
-    types = {field.name: field.type for field in dataclasses.fields(KEY_TYPES[op])}
+    keys = KEY_TYPES.values() if op is None else [KEY_TYPES[op]]
+    return {field.name: field.type for key_type in keys for field in dataclasses.fields(key_type)}
+
+
+def make_key(op: str, fields: Mapping[str, FieldValue]) -> Key:
+    types = field_types(op)
     for name, value in fields.items():
         if name not in types:
             raise InputError(f"{op} has no field {name!r}; it has {', '.join(types)}")
@@ -42,8 +50,7 @@ def make_key(op: str, fields: Mapping[str, FieldValue]) -> Key:
 def parse_field(text: str) -> tuple[str, FieldValue]:
     """NAME=VALUE, with the value in the type that keys give that field."""
     name, _, value = (part.strip() for part in text.partition("="))
-    name = name.replace("-", "_")
-    types = {field.name: field.type for key_type in KEY_TYPES.values() for field in dataclasses.fields(key_type)}
+    name, types = name.replace("-", "_"), field_types()
     if name not in types.keys() - {"n", "k"} or not value:
         raise InputError(f"a field is NAME=VALUE, not {text!r}; the names are {', '.join(list(types)[2:])}")
     if types[name] is bool and value.lower() in ("true", "false"):

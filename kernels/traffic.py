@@ -17,6 +17,7 @@ from gemmtune.kernels.family import Launch
 from gemmtune.kernels.problem import Key, Problem
 
 FLUSH_INTERVAL_S = 60
+COLUMNS = ("op", "n", "k", "fields", "m", "count", "misses", "captured")
 
 
 class Recorder:
@@ -44,18 +45,17 @@ class Recorder:
         with self._lock:
             counts, self._counts, self._due = self._counts, collections.Counter(), time.monotonic() + FLUSH_INTERVAL_S
         lines = [
-            {"op": problem.key.op, **problem.key.fields, "m": problem.m}
-            | {"count": count, "misses": 0 if is_tuned else count, "captured": captured}
-            for (problem, is_tuned, captured), count in counts.items()
+            [at.key.op, at.key.n, at.key.k, at.key.settings, at.m, count, 0 if is_tuned else count, captured]
+            for (at, is_tuned, captured), count in counts.items()
         ]
         if not lines:
             return
         text = io.StringIO()
-        writer = csv.DictWriter(text, lines[0], lineterminator="\n")
+        writer = csv.writer(text, lineterminator="\n")
         try:
             with self._path.open("ab", buffering=0) as file:
                 if file.tell() == 0:
-                    writer.writeheader()
+                    writer.writerow(COLUMNS)
                 writer.writerows(lines)
                 file.write(text.getvalue().encode())
         except OSError as error:  # Serving matters more than its statistics.

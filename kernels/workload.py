@@ -13,7 +13,6 @@ from gemmtune.kernels.family import Launch
 from gemmtune.kernels.problem import Key, ceil_div
 from gemmtune.kernels.reference import Sheet
 
-MEMORY_BOUND_M = 64
 STOCK_ROWS, FEW_STOCK_ROWS = 128, 16  # for one matrix of weights, and for each of many
 
 
@@ -64,7 +63,7 @@ class Workload(ABC):
 
     def anchor(self, m: int) -> Call:
         """Work of the problem's kind that none of our kernels does. Ratios to it compare across nights."""
-        if self.key.m_blocks(m, MEMORY_BOUND_M) == self.key.products(m):
+        if self.key.is_memory_bound(m):
             return lambda weights, turn=0: read_only(part(weights, self.key.read_bytes(m), turn))
         dense = self._dense
         x = dense.new_empty(self.key.rows(m), self.key.k).normal_()

@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from gemmtune.kernels import load_table
+from gemmtune.tuner.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -41,3 +42,18 @@ def where(request):
 @pytest.fixture
 def transformers():
     return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a gemmtune command in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed
+        return printed
+
+    return run

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.grouped.key import largest_sizes, parse_groups
 from gemmtune.kernels.ladder import LADDER, LARGEST_M
 from gemmtune.kernels.problem import FieldValue, Key
 from gemmtune.kernels.registry import make_key
@@ -35,11 +36,19 @@ def keys_for(
     """Fields that are None take the operation's defaults."""
     if preset is not None and preset not in PRESETS:
         raise InputError(f"there is no preset {preset!r}; choose from {', '.join(PRESETS)}")
-    named = [*PRESETS.get(preset or "", ()), *(parse_shape(each) if isinstance(each, str) else each for each in shapes)]
+    named = [_sizes(each) for each in (*PRESETS.get(preset or "", ()), *shapes)]
     if not named:
         raise InputError("name a preset or a shape, such as --preset qwen2-72b or --shape 8192x8192")
     given = {name: value for name, value in fields.items() if value is not None}
-    return list(dict.fromkeys(make_key(op, {"n": n, "k": k, **given}) for n, k in named))
+    return list(dict.fromkeys(make_key(op, sizes | given) for sizes in named))
+
+
+def _sizes(shape: Shape | str) -> dict[str, FieldValue]:
+    if isinstance(shape, str) and "+" in shape:
+        n, k = largest_sizes(parse_groups(shape))
+        return {"n": n, "k": k, "groups": shape}
+    n, k = parse_shape(shape) if isinstance(shape, str) else shape
+    return {"n": n, "k": k}
 
 
 def parse_shape(text: str) -> Shape:

@@ -96,7 +96,7 @@ DEVICE void multiply(Accumulator& sums, Ring& ring, int steps, int member) {
   }
   wgmma_wait<0>();
   pin(sums.strips);
-  if (STREAM_K && (!SEVERAL_PRODUCTS || steps > 0) && lane_id() == 0) previous.arrive();
+  if (STREAM_K && lane_id() == 0) previous.arrive();
 }
 
 DEVICE void consume(const Arguments& args, Ring ring, int warp) {
@@ -106,7 +106,8 @@ DEVICE void consume(const Arguments& args, Ring ring, int warp) {
     const int column = segment.column + member / 4 * STRIPS * TILE_N + member % 4 * 16;
     Accumulator sums;
     sums.start(out, segment.token, column, segment.first + team == 0);
-    multiply(sums, ring, segment.last - segment.first - team, member);
+    const int steps = segment.last - segment.first - team;
+    if (!SEVERAL_PRODUCTS || steps > 0) multiply(sums, ring, steps, member);  // One of several may have none.
 #if STREAM_K
     if (segment.split_tile >= 0 && !PartialSums(args.scratch, args.schedule, segment.split_tile, warp).complete(sums))
       return;

@@ -57,7 +57,7 @@ class _Places(NamedTuple):
 class GroupedBinding(Binding[GroupedKey]):
     folder = Path(__file__).parent
     several_products = True
-    registers = 8
+    registers, registers_a_tile = 4, 6  # found by compiling every instance in the widest format
 
     def tile(self, key: GroupedKey) -> Tile:
         return packed_tile(key.int4()) if key.bits == 4 else Tile.plain(key.bits)

@@ -8,13 +8,13 @@ struct Output : RoundedOutput {
 
   DEVICE void start(Sum (&strip)[PATCHES * 4], int token, int column, bool first_part) const {
     RoundedOutput::start(strip, token, column, first_part);
-    if (!first_part || !residual) return;
     token += lane_id() % 4 * 2;
     column += lane_id() / 4 * COLUMN_STEP;
     const u16* corner = residual + token * residual_stride + column;
     UNROLL for (int i = 0; i < PATCHES * 4; i++) {
       const int down = i / 4 * 8 + i % 2, across = i / 2 % 2 * COLUMN_GAP;
-      if (token + down < m && column + across < n) strip[i] += widen(corner[down * residual_stride + across]);
+      const bool wanted = first_part && residual && token + down < m && column + across < n;
+      strip[i] += widen(wanted ? corner[down * residual_stride + across] : 0);  // A branch would serialise wgmma.
     }
   }
 

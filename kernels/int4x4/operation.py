@@ -6,6 +6,7 @@ from gemmtune.kernels.int4x4.launch import Int4x4Binding, on_cpu
 from gemmtune.kernels.int4x4.workload import Int4x4Workload, peers
 from gemmtune.kernels.operation import Operation
 
-_FAMILIES = ampere.family(Int4x4Binding(), (Tile.plain(4).depth, ampere.PLAIN)), cpu.family(on_cpu)
+_LAYOUTS = (*ampere.PLAIN, (256, 2, 4, (128,)))  # With no rounding to do, the largest tile does not spill.
+_FAMILIES = ampere.family(Int4x4Binding(), (Tile.plain(4).depth, _LAYOUTS)), cpu.family(on_cpu)
 
 OPERATION = Operation(_FAMILIES, Int4x4Workload, peers)

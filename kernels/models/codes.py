@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import GROUP_SIZES, PER_CHANNEL
 from gemmtune.kernels.int4.packing import SYMMETRIC_ZERO, Int4Weight, pack_int4
+from gemmtune.kernels.packed.key import PER_CHANNEL, largest_group_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ def _repeats(k: int, groups: int) -> int:
     if groups == 1:
         return 1
     size = k // groups
-    served = max(each for each in GROUP_SIZES if size % each == 0)
+    served = largest_group_in(size)
     if served == PER_CHANNEL:
         raise InputError(f"there is no kernel for group size {size}; quantise with a multiple of 32, or per channel")
     return size // served

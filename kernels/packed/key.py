@@ -11,6 +11,11 @@ PER_CHANNEL = -1
 GROUP_SIZES = (32, 64, 128, PER_CHANNEL)
 
 
+def largest_group_in(size: int) -> int:
+    """The largest group size that divides `size`, or else PER_CHANNEL."""
+    return max(each for each in GROUP_SIZES if size % each == 0)
+
+
 @dataclass(frozen=True)
 class PackedKey(Key):
     bits: ClassVar[int]
@@ -24,7 +29,7 @@ class PackedKey(Key):
         if self.group_size not in GROUP_SIZES:
             raise InputError(f"the group size must be 32, 64, 128 or -1 (per channel), not {self.group_size}")
         if self.k % self.group_size:
-            fitting = max(size for size in GROUP_SIZES if self.k % size == 0)
+            fitting = largest_group_in(self.k)
             raise InputError(f"K={self.k} is not a multiple of group size {self.group_size}; use group size {fitting}")
         if self.group_size == PER_CHANNEL and self.k in GROUP_SIZES:  # The same weights must have the same key.
             object.__setattr__(self, "group_size", self.k)

@@ -5,7 +5,7 @@ import statistics
 
 from gemmtune.db.connection import DEFAULT_LOCATION, Location
 from gemmtune.kernels.files import write_atomically
-from gemmtune.kernels.problem import FieldValue
+from gemmtune.kernels.problem import MEMORY_BOUND_ROWS, FieldValue
 from gemmtune.reports import wording
 from gemmtune.reports.exporters import checked_output
 from gemmtune.reports.page import roofline
@@ -37,7 +37,7 @@ def _render(findings: Findings) -> str:
     return templates.get_template("report.html").render(
         findings=findings,
         draw=charts.draw,
-        read_only_m=roofline.READ_ONLY_M,
+        read_only_m=MEMORY_BOUND_ROWS,
         compute_bound_m=roofline.COMPUTE_BOUND_M,
         compute_bound_flops_per_byte=roofline.COMPUTE_BOUND_FLOPS_PER_BYTE,
     )

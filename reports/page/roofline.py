@@ -7,7 +7,7 @@ from gemmtune.kernels.problem import Key
 from gemmtune.kernels.table import Entry
 from gemmtune.reports.history import timings
 
-READ_ONLY_M = 64  # Up to here the anchor only reads the weights; above, it is a library GEMM.
+# Where a problem is memory-bound the anchor only reads the weights; elsewhere it is a library GEMM.
 COMPUTE_BOUND_M = 512  # Below this the library GEMM waits for its weights, and understates the device.
 # So it does where the rows are shared out among many weights. This is what 16-bit weights give at COMPUTE_BOUND_M.
 COMPUTE_BOUND_FLOPS_PER_BYTE = 512
@@ -28,7 +28,7 @@ class Roofline:
 
 def roofline(entry: Entry) -> Roofline | None:
     key, anchored = entry.key, [at for at in timings(entry) if at.anchor_us > 0]
-    reads = [key.weight_bytes() / at.anchor_us for at in anchored if at.measured_m <= READ_ONLY_M]
+    reads = [key.read_bytes(at.measured_m) / at.anchor_us for at in anchored if key.is_memory_bound(at.measured_m)]
     rates = [key.flops(at.measured_m) / at.anchor_us for at in anchored if _is_compute_bound(key, at.measured_m)]
     if not reads and not rates:
         return None
@@ -37,4 +37,8 @@ def roofline(entry: Entry) -> Roofline | None:
 
 
 def _is_compute_bound(key: Key, m: int) -> bool:
-    return m >= COMPUTE_BOUND_M and key.flops(m) >= COMPUTE_BOUND_FLOPS_PER_BYTE * key.weight_bytes()
+    return (
+        not key.is_memory_bound(m)
+        and m >= COMPUTE_BOUND_M
+        and key.flops(m) >= COMPUTE_BOUND_FLOPS_PER_BYTE * key.weight_bytes()
+    )

@@ -2,11 +2,12 @@ import dataclasses
 
 import pytest
 
-from gemmtune.kernels import catalog
+from gemmtune.kernels import catalog, devices
 from gemmtune.kernels.cuda import compiler
 from gemmtune.kernels.errors import CompileError
 from gemmtune.kernels.int4.key import Int4Key
 from gemmtune.kernels.problem import Device
+from tests.kernels import sweep
 from tests.samples import A100, H100, KEY, L4
 
 pytestmark = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
@@ -30,6 +31,14 @@ def test_a_sample_of_instances_compiles_without_defects(family, device, stride):
     assert {cubin[:4] for cubin in cubins} == {b"\x7fELF"}
 
 
+@pytest.mark.parametrize("op", sweep.OPS[1:])
+def test_a_sample_of_each_other_operations_instances_compiles_without_defects(op, monkeypatch):
+    monkeypatch.setattr(devices, "describe", lambda where: H100)
+    sample = sweep.cuda_cases(op, None, stride=29 if op in ("int8", "grouped") else 7)
+    cubins = [catalog.instances(op)[config.instance].cubin(key, H100) for key, _, config in sample]
+    assert {cubin[:4] for cubin in cubins} == {b"\x7fELF"}
+
+
 @pytest.mark.parametrize(
     ("name", "block_m", "defect"),
     [("hopper-128x256x128-w2x1-s4", 192, "wgmma was serialised"), ("ampere-64x256x128-w2-s2", 256, "spill")],
@@ -44,7 +53,7 @@ def test_an_instance_that_would_run_badly_is_rejected(name, block_m, defect):
 def source(tmp_path):
     path = tmp_path / "kernel.cu"
     path.write_text('#include "instance.cuh"\nextern "C" __global__ void gemm(int* p) { *p = VALUE; }')
-    return path
+    return compiler.Source(path)
 
 
 def test_cubins_are_cached_by_their_source_and_options(source, tmp_path, monkeypatch):
@@ -57,7 +66,7 @@ def test_cubins_are_cached_by_their_source_and_options(source, tmp_path, monkeyp
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(source, monkeypatch):
-    monkeypatch.setenv("GEMMTUNE_CACHE", str(source / "not a folder"))
+    monkeypatch.setenv("GEMMTUNE_CACHE", str(source.path / "not a folder"))
     assert compiler.build(source, "#define VALUE 3", "sm_80").startswith(b"\x7fELF")
 
 
@@ -67,5 +76,5 @@ def test_the_source_hash_follows_code_and_not_comments(tmp_path):
         (folder := tmp_path / str(number)).mkdir()
         (folder / "own.cuh").write_text(header)
         (folder / "kernel.cu").write_text('#include "own.cuh"')
-        hashes.append(compiler.source_hash(folder / "kernel.cu"))
+        hashes.append(compiler.source_hash(compiler.Source(folder / "kernel.cu")))
     assert hashes[0] == hashes[1] != hashes[2]

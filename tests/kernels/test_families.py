@@ -20,11 +20,14 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 def on_gpu(family):
     if family not in catalog.families("int4", describe(GPU)):
         pytest.skip(f"this GPU does not run the {family} family")
-    return sweep.instances_of(family, GPU)
+    return sweep.instances_of("int4", family, GPU)
 
 
-def test_cpu_instances_match_float64():
-    assert sweep.check_all([sweep.draw(each, 0, size=1) for each in sweep.instances_of("cpu", CPU)], CPU)
+@pytest.mark.parametrize("op", sweep.OPS)
+def test_cpu_instances_match_float64(op):
+    instances = sweep.instances_of(op, "torch" if op == "batched" else "cpu", CPU)
+    sample = (instances * 8)[:8] if op == "batched" else instances[::2]
+    assert sweep.check_all([sweep.draw(op, each, seed, size=1) for seed, each in enumerate(sample)], CPU) >= 8
 
 
 def test_the_cpu_family_really_splits_k():
@@ -36,9 +39,14 @@ def test_the_cpu_family_really_splits_k():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "seeds"), [("hopper", 2), ("ampere", 3), ("triton", 1)])
-def test_every_gpu_instance_matches_float64(family, seeds):
-    assert sweep.check_all([sweep.draw(each, seed) for each in on_gpu(family) for seed in range(seeds)], GPU)
+@pytest.mark.parametrize(("op", "seeds"), [("int4", 2), ("int8", 1), ("grouped", 2), ("batched", 4), ("int4x4", 2)])
+def test_every_cuda_instance_matches_float64(op, seeds):
+    assert sweep.check_all(sweep.cuda_cases(op, GPU, seeds=seeds), GPU)
+
+
+@pytest.mark.gpu
+def test_every_triton_instance_matches_float64():
+    assert sweep.check_all([sweep.draw("int4", each, 0) for each in on_gpu("triton")], GPU)
 
 
 @pytest.mark.gpu
@@ -74,9 +82,8 @@ def test_outputs_may_pass_two_to_the_31_elements(family):
 def test_memcheck_finds_nothing():
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    families = [name for name in ("hopper", "ampere") if name in catalog.families("int4", describe(GPU))]
     checker = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "--kernel-name=kne=gemm"]
-    script = [sys.executable, "-m", "tests.kernels.sweep", str(GPU), "5", *families]
+    script = [sys.executable, "-m", "tests.kernels.sweep", str(GPU), "9"]
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has its own bounds
     done = subprocess.run([*checker, *script], cwd=ROOT, env=variables, capture_output=True, text=True, timeout=280)
     assert "cases pass" in done.stdout, done.stdout + done.stderr

@@ -26,7 +26,7 @@ def test_idle_blocks_shorten_the_last_wave():
 
 @given(st.integers(1, 500), st.integers(1, 8))
 def test_cluster_parts_are_never_empty_and_the_reciprocal_divides(steps, kbatch):
-    plan = ClusterSchedule.plan(steps, kbatch)
+    plan = ClusterSchedule.plan(1, steps, kbatch)
     assert plan.steps >= 1
     assert plan.steps * plan.kbatch + plan.longer_parts == steps
     assert all(unit * plan.reciprocal >> 16 == unit // plan.kbatch for unit in range(1024))

@@ -3,7 +3,7 @@ import pytest
 from gemmtune.db.connection import Database
 from gemmtune.db.run import Run
 from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.workload import MEMORY_BOUND_M
+from gemmtune.kernels.problem import MEMORY_BOUND_ROWS
 from gemmtune.reports.history import drift
 from gemmtune.reports.page.findings import gather
 from gemmtune.reports.page.roofline import roofline
@@ -23,8 +23,8 @@ def test_the_roofline_joins_the_read_to_the_best_dense_matmul():
 
 
 def test_the_roofline_tells_the_anchors_apart_where_the_workload_does():
-    assert roofline(measured(timing(MEMORY_BOUND_M, 15, 13))).bytes_per_us == KEY.weight_bytes() / 13
-    assert roofline(measured(timing(MEMORY_BOUND_M + 1, 15, 50))) is None
+    assert roofline(measured(timing(MEMORY_BOUND_ROWS, 15, 13))).bytes_per_us == KEY.weight_bytes() / 13
+    assert roofline(measured(timing(MEMORY_BOUND_ROWS + 1, 15, 50))) is None
 
 
 def test_a_dense_matmul_that_waits_for_memory_sets_no_roof():

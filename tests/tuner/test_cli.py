@@ -5,24 +5,9 @@ import torch
 
 from gemmtune.db import measurements
 from gemmtune.kernels.families.cpu import CpuInstance
-from gemmtune.tuner.cli import main
 from gemmtune.tuner.shapes import parse_ms
 
 TUNE = "tune --shape 128x512 --m 1,16 --trials 2 --device cpu"
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        printed = capsys.readouterr()
-        assert stop.value.code == status, printed
-        return printed
-
-    return run
 
 
 def test_the_whole_path_works(run, tmp_path, where):
@@ -77,7 +62,7 @@ def test_verify_fails_on_an_unreachable_row(run, tmp_path):
 
 def test_verify_fails_on_a_wrong_result(run, monkeypatch):
     run(f"{TUNE} -o table.json")
-    monkeypatch.setattr(CpuInstance, "_multiply", lambda self, key, rows, *rest: torch.zeros(len(rows), key.n))
+    monkeypatch.setattr(CpuInstance, "_multiply", lambda self, rows, *rest: torch.zeros(len(rows), 1))
     assert "wrong result at M=1" in run("verify table.json --device cpu", 1).out
 
 
@@ -103,6 +88,15 @@ def test_verify_fails_on_a_wrong_result(run, monkeypatch):
         (f"{TUNE} -o gemmtune.db", "would overwrite the database"),
         (f"{TUNE} --db missing/t.db", "cannot use the database"),
         (f"{TUNE} --trials many", "Invalid value for '--trials'"),
+        (f"{TUNE} --op int8 --zero-points", "quantise them symmetrically"),
+        (f"{TUNE} --op batched --group-size 32", "batched has no field 'group_size'"),
+        (f"{TUNE} --op grouped --field experts=5000", "from 1 to 1024 experts"),
+        ("tune --op grouped --shape 64x128+", "groups are NxK joined by +"),
+        ("tune --op int4x4 --shape 64x129", "an even K"),
+        ("run 1 64 128 --instance hopper-8x64x128-w1x1-s4 --device cpu", "the hopper family does not run on cpu"),
+        ("run 1 64 128 --kbatch 9 --device cpu", "KBatch must be from 1 to 4"),
+        ("run 1 64 128 --op grouped --field groups=64x256", "the largest of the groups', 64 and 256"),
+        ("run 0 64 128", "Invalid value for 'M'"),
         ("best 1 64", "Missing argument"),
         ("best 1 64 128", "no database gemmtune.db"),
         ("export -o table.json", "no database gemmtune.db"),

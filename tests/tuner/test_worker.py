@@ -27,9 +27,9 @@ def sabotage(monkeypatch):
     real = CpuInstance._run
 
     def install(fault):
-        def patched(self, key, parts, x, stride, w, bias, out):
+        def patched(self, kbatch, x, weights, out, bias):
             def run(x):
-                real(self, key, parts, x, stride, w, bias, out)
+                real(self, kbatch, x, weights, out, bias)
 
             return fault(run, x, out) if self.name == SUSPECT.instance else run(x)
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import typer
 
 from gemmtune.kernels.errors import CompileError, InputError, NotTunedError, TuningError
-from gemmtune.tuner.cli import ck, measuring, nightly, querying, reporting, shapes
+from gemmtune.tuner.cli import ck, measuring, nightly, querying, reporting, running, shapes
 
 app = typer.Typer(
     help="Tunes quantized GEMM kernels, and exports the tables that their dispatcher reads.",
@@ -20,6 +20,7 @@ for command in (
     measuring.tune,
     querying.best,
     querying.export,
+    running.run,
     measuring.bench,
     measuring.verify,
     nightly.nightly,

@@ -54,7 +54,7 @@ def plain_warnings() -> Iterator[None]:
 
 
 def _record(demand: "Demand") -> dict[str, object]:
-    optional = ("m", "misses", "captured", "tp", "experts", "top_k", "layers")
+    optional = ("m", "misses", "captured", "tp", "top_k", "layers")
     known = {name: value for name in optional if (value := getattr(demand, name))}
     return {"op": demand.key.op, **demand.key.fields, "count": demand.count, **known}
 
@@ -63,7 +63,7 @@ def _print_columns(records: Sequence[dict[str, object]]) -> None:
     """Plain padding, because Rich takes minutes to lay out a long log's rows."""
     order = ("m", "n", "k", *dict.fromkeys(name for each in records for name in each if name != "layers"), "layers")
     names = [name for name in dict.fromkeys(order) if any(name in each for each in records)]
-    rows = [names, *([_cell(each.get(name, "-")) for name in names] for each in records)]
+    rows = [names, *([_cell(each.get(name, "")) or "-" for name in names] for each in records)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from gemmtune.kernels import catalog, devices, dispatch, registry
+from gemmtune.kernels.ck.key import CkKey
 from gemmtune.kernels.errors import CompileError
 from gemmtune.kernels.ladder import LADDER
 from gemmtune.kernels.problem import Device, Key, Problem
@@ -17,7 +18,8 @@ from gemmtune.tuner.measure.worker import Verdict
 
 def served_entries(table: Table, device: Device) -> list[Entry]:
     """The entries that the dispatcher would use on this device."""
-    return [entry for entry in table if table.entries_for(entry.key, device)[:1] == [entry]]
+    ours = (entry for entry in table if entry.key.op != CkKey.op)
+    return [entry for entry in ours if table.entries_for(entry.key, device)[:1] == [entry]]
 
 
 def verify(table: Table, where: torch.device) -> Iterator[Verdict]:

@@ -28,9 +28,13 @@ def read(
     # A log comes first: the output around its commands can look like anything.
     log = next((each for each in (hipblaslt, tunableop) if each.recognises(document.text)), None)
     if log is None and model.recognises(document.text):
-        return merged(model.read(document, keys, tps, fused))
-    if tps != [1] or not fused:
+        demands = merged(model.read(document, keys, tps, fused))
+    elif tps != [1] or not fused:
         raise document.error("only a model's config can be sharded or unfused; leave out --tp and --unfused")
-    if not (demands := merged(blas.read(document, keys, log.parse) if log else table.read(document, keys))):
-        raise document.error("it lists no GEMM to tune")
+    else:
+        demands = merged(blas.read(document, keys, log.parse) if log else table.read(document, keys))
+    if not demands:
+        raise document.error(f"it lists no GEMM to tune as {op}")
+    if keys.unused:
+        raise document.error(f"none of its GEMMs has the field {min(keys.unused)!r}")
     return demands

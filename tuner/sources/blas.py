@@ -8,7 +8,6 @@ from gemmtune.kernels.errors import InputError
 from gemmtune.tuner.sources import cells
 from gemmtune.tuner.sources.demand import Demand, KeyMaker
 from gemmtune.tuner.sources.document import Document
-from gemmtune.tuner.sources.table import BATCH_WARNING
 
 
 @dataclass(frozen=True)
@@ -20,12 +19,13 @@ class Call:
     k: str
     batch: str
     dtype: str
+    transposes: str  # such as "tn"
 
 
 def read(document: Document, keys: KeyMaker, parse: Callable[[str], Call | None]) -> Iterator[Demand]:
     """`parse` gives None for a line that is not a call."""
     parse = functools.cache(parse)
-    batched, unfit, reason, found = [], [], "", False
+    unfit, reason, found = [], "", False
     for line, text in enumerate(document.text.split("\n"), 1):
         try:
             if (call := parse(text)) is None:
@@ -35,19 +35,15 @@ def read(document: Document, keys: KeyMaker, parse: Callable[[str], Call | None]
         except InputError as error:
             raise document.error(error, line) from None
         try:
-            key = keys.make(n, k, cells.dtype(call.dtype))
+            key, _ = keys.batched(n, k, (*cells.dtype(call.dtype), *cells.transposes(*call.transposes)), batch)
         except InputError as error:
             # Attention's products, whose K is a sequence length, must not block the weights beside them.
             unfit.append(line)
             reason = reason or str(error)
             continue
-        if batch > 1:
-            batched.append(line)
         found = True
-        yield Demand(key, m, batch)
+        yield Demand(key, m)
     if unfit and not found:
         raise document.error(reason, unfit[0])
     if unfit:
         document.warn(f"skipped, because {reason}", unfit)
-    if batched:
-        document.warn(BATCH_WARNING, batched)

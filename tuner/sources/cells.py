@@ -5,6 +5,7 @@ from decimal import Decimal
 
 from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.ladder import LARGEST_M
+from gemmtune.kernels.registry import field_types
 from gemmtune.tuner.sources.demand import Stated
 
 LARGEST_COUNT = 10**18
@@ -66,6 +67,20 @@ def dtype(text: str, strict: bool = False) -> Stated:
     if strict and not _OTHER_DTYPE.fullmatch(name):
         raise InputError(f"dtype is {quoted(text)}; write fp16 or bf16")
     return ()
+
+
+def transposes(blas_a: str, blas_b: str) -> Stated:
+    """BLAS is column-major, so its A is our b."""
+    return ("transpose_a", blas_b.lower() != "n"), ("transpose_b", blas_a.lower() != "n")
+
+
+def field(name: str, text: str, comma_separated: bool = True) -> Stated:
+    """Any field of a key."""
+    if name == "dtype":
+        return dtype(text, strict=True)
+    kind = field_types()[name]
+    value = truth(name, text) if kind is bool else whole(name, text, comma_separated, low=-1) if kind is int else text
+    return ((name, value),)
 
 
 def quoted(text: str) -> str:

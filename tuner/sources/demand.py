@@ -5,8 +5,9 @@ import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from gemmtune.kernels.batched.key import BatchedKey
 from gemmtune.kernels.problem import FieldValue, Key
-from gemmtune.kernels.registry import KEY_TYPES, make_key
+from gemmtune.kernels.registry import field_types, make_key
 
 Stated = tuple[tuple[str, FieldValue], ...]  # The key fields that a source gives, beyond N and K.
 
@@ -20,25 +21,35 @@ class Demand:
     misses: int = 0
     layers: tuple[str, ...] = ()
     tp: tuple[int, ...] = ()  # The tensor-parallel sizes at which a model has this shape.
-    experts: int = 0  # Both are 0 unless routed experts have this shape.
-    top_k: int = 0
+    top_k: int = 0  # The rows that one token gives routed experts of this shape.
 
 
 class KeyMaker:
-    """Makes keys from what a source states, and from the caller's fields, which win."""
+    """Makes keys from what a source states, and from the caller's fields, which win.
+
+    A source may mix operations, so each key takes only the fields that it has.
+    """
 
     def __init__(self, op: str, fields: Mapping[str, FieldValue | None]) -> None:
-        self._op = op
+        self.op = op
         self._given = {name: value for name, value in fields.items() if value is not None}
+        self.unused = set(self._given)
         self.make = functools.cache(self._make)
         self.make(1024, 1024, ())  # A bad option must not be blamed on a line of the file.
 
+    def op_for(self, batch: int, stated_op: str | None) -> str:
+        return stated_op or (BatchedKey.op if batch > 1 else self.op)
+
+    def batched(self, n: int, k: int, stated: Stated, batch: int, op: str | None = None) -> tuple[Key, int]:
+        """The key of a batch of GEMMs, and the calls that it takes. Only `op` makes it so many single calls."""
+        key = self.make(n, k, (*stated, ("batch", batch)), self.op_for(batch, op))
+        return key, 1 if "batch" in field_types(key.op) else batch
+
     def _make(self, n: int, k: int, stated: Stated, op: str | None = None) -> Key:
-        op = op or self._op
-        # A source states what it knows, whatever the operation; only the caller can name a field by mistake.
-        names = {field.name for field in dataclasses.fields(KEY_TYPES[op])} if op in KEY_TYPES else set()
-        known = {name: value for name, value in stated if name in names}
-        return make_key(op, {"n": n, "k": k, **known, **self._given})
+        names = field_types(op or self.op)
+        self.unused -= names.keys()
+        known = {name: value for name, value in (*stated, *self._given.items()) if name in names}
+        return make_key(op or self.op, {"n": n, "k": k, **known})
 
 
 def merged(demands: Iterable[Demand]) -> list[Demand]:
@@ -51,7 +62,7 @@ def merged(demands: Iterable[Demand]) -> list[Demand]:
 
 def _total(group: list[Demand]) -> Demand:
     return dataclasses.replace(
-        max(group, key=lambda each: each.experts),
+        max(group, key=lambda each: each.top_k),
         count=sum(each.count for each in group),
         captured=any(each.captured for each in group),
         misses=sum(each.misses for each in group),

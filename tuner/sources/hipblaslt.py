@@ -6,7 +6,9 @@ from gemmtune.kernels.errors import InputError
 from gemmtune.tuner.sources.blas import Call
 
 _COMMAND = re.compile(r"hipblaslt-bench(?:\.exe)?\s+(?=-[-a-z])")
-_OPTION = re.compile(r"(?<!\S)--?(?:size)?(m|n|k|batch_count|a_type|b_type|precision|r)(?:\s+|=)[\"']?([^\s\"']+)")
+_OPTION = re.compile(
+    r"(?<!\S)--?(?:size)?(m|n|k|batch_count|transA|transB|a_type|b_type|precision|r)(?:\s+|=)[\"']?([^\s\"']+)"
+)
 
 
 def recognises(text: str) -> bool:
@@ -25,4 +27,5 @@ def parse(line: str) -> Call | None:
         raise InputError(f"the hipblaslt-bench command has no {' or '.join(missing)}; complete the line or remove it")
     # From PyTorch, B holds the activations.
     dtype = next((options[name] for name in ("b_type", "a_type", "precision", "r") if name in options), "")
-    return Call(options["m"], options["n"], options["k"], options.get("batch_count", "1"), dtype)
+    transposes = "".join(options.get(name, "N")[0] for name in ("transA", "transB"))
+    return Call(options["m"], options["n"], options["k"], options.get("batch_count", "1"), dtype, transposes)

@@ -1,21 +1,21 @@
 """Tables with a header that names N and K: people's own, aiter's, and the dispatcher's traffic file."""
 
 import csv
+import functools
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.registry import KEY_TYPES
+from gemmtune.kernels.registry import KEY_TYPES, field_types, parse_field
 from gemmtune.tuner.sources import cells
 from gemmtune.tuner.sources.demand import Demand, KeyMaker, Stated
 from gemmtune.tuner.sources.document import Document
 
 HEADER_WITHIN = 100
-BATCH_WARNING = "a batch of B GEMMs is counted as B calls of one"
 _DELIMITERS = ",;\t|"
-_TRAFFIC = ["op", "n", "k", "dtype", "group_size", "zero_points", "m", "count", "misses", "captured"]
+_TRAFFIC = ["op", "n", "k", "fields", "m", "count", "misses", "captured"]
 _ALIASES = {"b": "batch", "batch_count": "batch", "calls": "count", "groupsize": "group_size", "a_type": "dtype"}
 _ROW = re.compile(r"(?!#).*\d\W*[,;\t| ]")
 _RULE = re.compile(r":?[-=]{3,}:?|:-+:?|-+:|```\w*|")  # What Markdown draws around a table.
@@ -24,7 +24,7 @@ _RULE = re.compile(r":?[-=]{3,}:?|:-+:?|-+:|```\w*|")  # What Markdown draws aro
 def read(document: Document, keys: KeyMaker) -> Iterator[Demand]:
     first, delimiter = _find_header(document)
     rows = _rows(document, first, delimiter)
-    layout, batched, cut = None, [], []
+    layout, cut = None, []
     unended = document.text.count("\n") + 1  # No row has this number if the text ends with a line break.
     for line, row in rows:
         try:
@@ -33,16 +33,11 @@ def read(document: Document, keys: KeyMaker) -> Iterator[Demand]:
             elif layout is None or _is_header(row):
                 layout = _Layout(row, delimiter, keys)
             else:
-                demand, batch = layout.read(row)
-                if batch > 1:
-                    batched.append(line)
-                yield demand
+                yield layout.read(row)
         except InputError as error:
             raise document.error(error, line) from None
     if cut:
         document.warn("skipped, because the process that wrote it did not finish the line", cut)
-    if batched:
-        document.warn(BATCH_WARNING, batched)
 
 
 class _Layout:
@@ -51,16 +46,16 @@ class _Layout:
     def __init__(self, header: Sequence[str], delimiter: str, keys: KeyMaker) -> None:
         names = [_column_name(cell) for cell in header]
         self.is_traffic = names == _TRAFFIC
-        if "a_type" in names and "transa" in names:  # The results of hipblaslt-bench, which is column-major.
+        self._is_blas = {"a_type", "transa"} <= set(names)  # The results of hipblaslt-bench, which is column-major.
+        if self._is_blas:
             names = [{"m": "n", "n": "m"}.get(name, name) for name in names]
         names = [_ALIASES.get(name, name) for name in names]
-        for name in (*_TRAFFIC, "batch"):
+        for name in (*_TRAFFIC, *field_types()):
             if names.count(name) > 1:
                 raise InputError(f"{names.count(name)} columns give {name}; rename all but one")
         self._names, self._commas, self._keys = names, delimiter == ",", keys
 
-    def read(self, row: Sequence[str]) -> tuple[Demand, int]:
-        """The row's demand, and its batch size."""
+    def read(self, row: Sequence[str]) -> Demand:
         if any(row[len(self._names) :]):
             raise InputError(f"{len(row)} cells under a header of {len(self._names)}; look for a stray separator")
         cell, commas = dict(itertools.zip_longest(self._names, row, fillvalue="")), self._commas
@@ -70,15 +65,27 @@ class _Layout:
         count = cells.weight("count", cell["count"], commas) if "count" in cell else 1
         misses = cells.whole("misses", cell.get("misses") or "0", commas, 0, cells.LARGEST_COUNT)
         captured = cells.truth("captured", cell.get("captured") or "false")
-
-        stated: Stated = cells.dtype(cell["dtype"], strict=True) if cell.get("dtype") else ()
-        if text := cell.get("group_size"):
-            stated += (("group_size", cells.whole("group_size", text, commas, low=-1)),)
-        if text := cell.get("zero_points"):
-            stated += (("zero_points", cells.truth("zero_points", text)),)
         # People also use a column of this name for labels, such as qkv_proj.
         op = cell["op"] if self.is_traffic or cell.get("op") in KEY_TYPES else None
-        return Demand(self._keys.make(n, k, stated, op), m, count * batch, captured, misses), batch
+        key, calls = self._keys.batched(n, k, *self._stated(cell, op, batch), op)
+        return Demand(key, m, count * calls, captured, misses)
+
+    def _stated(self, cell: Mapping[str, str], op: str | None, batch: int) -> tuple[Stated, int]:
+        """The key's fields, and its batch size."""
+        if self.is_traffic:
+            fields = _recorded_fields(cell["fields"])
+            return fields, int(dict(fields).get("batch", 1))
+        names = field_types(self._keys.op_for(batch, op)).keys() - {"n", "k", "batch"}
+        stated = [
+            each for name in sorted(names) if cell.get(name) for each in cells.field(name, cell[name], self._commas)
+        ]
+        blas = cells.transposes(cell["transa"], cell.get("transb", "N")) if self._is_blas else ()
+        return (*blas, *stated), batch
+
+
+@functools.lru_cache(maxsize=1024)
+def _recorded_fields(text: str) -> Stated:
+    return tuple(map(parse_field, text.split()))
 
 
 def _find_header(document: Document) -> tuple[int, str]:

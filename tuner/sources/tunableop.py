@@ -6,7 +6,7 @@ from gemmtune.kernels.errors import InputError
 from gemmtune.tuner.sources.blas import Call
 
 _OPERATOR = re.compile(r"Gemm[a-z]{0,20}TunableOp_([a-z0-9]+)", re.IGNORECASE)
-_SIGNATURE = re.compile(r"\b[nt]{2}_([^_\s]+)_([^_\s]+)_([^_\s,;\"|]+)(?:_B_([^_\s,;\"|]+))?", re.IGNORECASE)
+_SIGNATURE = re.compile(r"\b([nt]{2})_([^_\s]+)_([^_\s]+)_([^_\s,;\"|]+)(?:_B_([^_\s,;\"|]+))?", re.IGNORECASE)
 _START = re.compile(
     r"^\W{0,9}(Validator\W{1,40}\w+_VERSION|\w{0,9}Gemm\w{0,20}TunableOp_\w+\W{1,40}[nt]{2}_)",
     re.IGNORECASE | re.MULTILINE,
@@ -22,7 +22,7 @@ def parse(line: str) -> Call | None:
         return None
     operator, signature = _OPERATOR.search(line), _SIGNATURE.search(line)
     if operator and signature:
-        return Call(signature[1], signature[2], signature[3], signature[4] or "1", operator[1])
+        return Call(signature[2], signature[3], signature[4], signature[5] or "1", operator[1], signature[1])
     if operator or signature:
         raise InputError("expected an operator and its sizes, such as GemmTunableOp_Half_TN,tn_4096_16_4096")
     return None

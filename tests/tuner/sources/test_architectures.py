@@ -44,7 +44,7 @@ def test_the_shapes_are_those_that_transformers_builds(transformers, source, con
         expected[n, k] += count
         experts[n, k] = max(number, experts.get((n, k), 0))
     assert {(each.key.n, each.key.k): each.count for each in demands} == expected
-    assert {(each.key.n, each.key.k): each.experts for each in demands} == experts
+    assert {(each.key.n, each.key.k): each.key.fields.get("experts", 0) for each in demands} == experts
 
 
 @pytest.mark.parametrize("config", [each for each in CONFIGS if each["model_type"] != "kimi_k2"])

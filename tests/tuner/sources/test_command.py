@@ -44,7 +44,7 @@ def test_a_field_overrides_the_source(run):
 def test_another_operation_takes_only_the_fields_that_it_has(run):
     table = "M,N,K,dtype\n1,64,128,bf16"
     assert json.loads(run(table, "--op ck --json").out) == [{"op": "ck", "n": 64, "k": 128, "m": 1, "count": 1}]
-    with pytest.raises(InputError, match=r"^ck has no field 'dtype'"):
+    with pytest.raises(InputError, match=r"none of its GEMMs has the field 'dtype'"):
         run(table, "--op ck --dtype bf16")
     with pytest.raises(InputError, match=r"^there is no operation 'int3'"):
         run(table, "--op int3")
@@ -56,7 +56,7 @@ def test_captured_calls_are_listed_first(run):
 
 
 def test_warnings_go_to_standard_error_as_one_line(run):
-    printed = run("B,M,N,K\n2,7,64,128\n")
+    printed = run("".join(f"hipblaslt-bench -m 64 -n 7 -k {k}\n" for k in (128, 77, 128)))
     header, row = (line.split() for line in printed.out.splitlines())
     assert dict(zip(header, row, strict=True)).items() >= {"m": "7", "n": "64", "k": "128", "count": "2"}.items()
     (warning,) = printed.err.splitlines()

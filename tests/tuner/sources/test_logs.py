@@ -1,7 +1,8 @@
 import pytest
 
+from gemmtune.kernels.batched.key import BatchedKey
 from gemmtune.kernels.errors import InputError
-from gemmtune.tuner.sources import read
+from gemmtune.tuner.sources import Demand, read
 
 TUNED = """Validator,PT_VERSION,2.11.0
 GemmTunableOp_BFloat16_TN,tn_4096_8_1024_ld_1024_1024_4096,Gemm_Rocblas_-62,inf
@@ -24,12 +25,12 @@ def test_the_first_size_of_a_blas_call_is_n_and_repeats_are_weights(source, text
     "text",
     [
         "GemmStridedBatchedTunableOp_Half_TN,tn_64_2_128_B_12_ld_128_128_64",
-        "hipblaslt-bench -m 64 -n 2 -k 128 --batch_count 12",
+        "hipblaslt-bench -m 64 -n 2 -k 128 --batch_count 12 --transA T --transB N",
+        "transA,transB,batch_count,m,n,k,a_type\nT,N,12,64,2,128,f16_r",
     ],
 )
-def test_a_batch_counts_as_that_many_calls(rows, text):
-    with pytest.warns(UserWarning, match="line 1: a batch"):
-        assert rows(text) == [(2, 64, 128, 12)]
+def test_a_batch_tunes_the_batched_operation(source, text):
+    assert read(source(text)) == [Demand(BatchedKey(64, 128, batch=12, transpose_b=True), 2)]
 
 
 def test_calls_that_int4_cannot_run_are_skipped_with_a_warning(rows):

@@ -62,7 +62,17 @@ def test_several_tp_sizes_are_merged(source):
 
 def test_experts_count_once_a_block(source):
     down = by_layer(read(source(MIXTRAL)))["w2"]
-    assert (down.m, down.count, down.experts, down.top_k) == (None, 4, 4, 2)
+    assert (down.m, down.count, down.key.op, down.key.experts, down.top_k) == (None, 4, "grouped", 4, 2)
+
+
+def test_the_grouped_operation_takes_only_the_experts(source):
+    assert set(by_layer(read(source(MIXTRAL), op="grouped", fields={"bits": 16}))) == {"gate_up_proj", "w2"}
+    with pytest.raises(InputError, match="no GEMM to tune as grouped"):
+        read(source(DENSE), op="grouped")
+
+
+def test_8_bit_weights_tune_int8(source):
+    assert {each.key.op for each in read(source(quantized(GPTQ | {"bits": 8})))} == {"int8"}
 
 
 @pytest.mark.parametrize(
@@ -72,6 +82,7 @@ def test_experts_count_once_a_block(source):
         (GPTQ | {"desc_act": True}, 64, False),
         (GPTQ | {"sym": False, "group_size": -1}, -1, True),
         (AWQ, 32, True),
+        (GPTQ | {"group_size": 256}, 128, False),
         (compressed(), 32, False),
         (compressed(strategy="channel", group_size=None, symmetric=False), -1, True),
     ],
@@ -134,7 +145,8 @@ def test_a_multimodal_config_gives_its_language_model(source, inside):
         (DENSE, "3", "8 heads cannot be split among 3"),
         (DENSE | {"intermediate_size": 384}, "2", "down_proj at tp 2: .*K=192 breaks a group of 128"),
         (quantized(GPTQ | {"desc_act": True}), "2", "o_proj at tp 2: act-order"),
-        (quantized(GPTQ | {"bits": 8}), None, "8-bit"),
+        (quantized(GPTQ | {"bits": 3}), None, "3-bit"),
+        (quantized(GPTQ | {"bits": 8, "sym": False}), None, "8-bit weights with zero points"),
         (quantized(GPTQ | {"group_size": 16}), None, "group size must be .* not 16"),
         (quantized({"quant_method": "fp8"}), None, "'fp8'"),
         (quantized(compressed(type="float")), None, "4-bit float"),

@@ -2,7 +2,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from gemmtune.kernels.batched.key import BatchedKey
 from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.grouped.key import GroupedKey
 from gemmtune.kernels.int4.key import Int4Key
 from gemmtune.tuner.sources import document, read
 
@@ -50,9 +52,23 @@ def test_key_columns_are_read_and_given_fields_win(source):
     assert read(path, fields={"group_size": 64, "dtype": None})[0].key == Int4Key(64, 128, "bf16", 64, True)
 
 
-def test_a_batch_counts_as_that_many_calls(rows):
-    with pytest.warns(UserWarning, match="line 2: a batch"):
-        assert rows("B,M,N,K\n16, 1, 64, 128\n1, 1, 64, 128\n") == [(1, 64, 128, 17)]
+def test_a_batch_tunes_the_batched_operation(source):
+    path = source("B,M,N,K,transpose_b\n16, 1, 64, 96, yes\n1, 1, 64, 96,\n")
+    assert [each.key for each in read(path, fields={"group_size": 32})] == [
+        BatchedKey(64, 96, batch=16, transpose_b=True),
+        Int4Key(64, 96, group_size=32),
+    ]
+    with pytest.raises(InputError, match="none of its GEMMs has the field 'experts'"):
+        read(path, fields={"group_size": 32, "experts": 8})
+
+
+def test_a_batch_of_another_operation_counts_as_that_many_calls(rows):
+    assert rows("op,B,M,N,K\nint4, 16, 1, 64, 128\nint4, 1, 1, 64, 128\n") == [(1, 64, 128, 17)]
+
+
+def test_any_field_of_a_rows_operation_may_be_a_column(source):
+    path = source("op,N,K,experts,bits\ngrouped,64,128,8,16\nint4,64,128,none,\n")
+    assert [each.key for each in read(path)] == [GroupedKey(64, 128, bits=16, experts=8), Int4Key(64, 128)]
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,19 @@
 import pytest
 import torch
 
-from gemmtune.kernels import int4_gemm, quantize_int4
+from gemmtune.kernels import batched_gemm, grouped_gemm, int4_gemm, int4x4_gemm, pack_int4x4, quantize_int4
+from gemmtune.kernels.batched.key import BatchedKey
 from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.grouped.key import GroupedKey
 from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.int4x4.key import Int4x4Key
 from gemmtune.kernels.problem import Problem
 from gemmtune.kernels.traffic import Recorder
 from gemmtune.tuner import plan
 from gemmtune.tuner.sources import Demand, read
 
-HEADER = "op,n,k,dtype,group_size,zero_points,m,count,misses,captured\n"
-LINE = "int4,4096,1024,bf16,-1,True,16,25,3,False\n"
+HEADER = "op,n,k,fields,m,count,misses,captured\n"
+LINE = "int4,4096,1024,dtype=bf16 group_size=-1 zero_points=True,16,25,3,False\n"
 SERVED = Demand(Int4Key(4096, 1024, "bf16", -1, True), 16, 25, misses=3)
 
 
@@ -22,6 +25,21 @@ def test_what_the_dispatcher_records_is_read_back(tmp_path, monkeypatch):
         int4_gemm(torch.randn(m, 256).bfloat16(), w)
     key = Int4Key(64, 256, "bf16", 64)
     assert read(tmp_path / "traffic") == [Demand(key, 3, 3, misses=3), Demand(key, 40, 1, misses=1)]
+
+
+def test_operations_share_one_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMTUNE_RECORD", str(tmp_path / "traffic"))
+    x, w, nibbles = torch.ones(3, 32).half(), torch.ones(2, 8, 32).half(), pack_int4x4(torch.ones(5, 64))
+    grouped_gemm(x, w, torch.tensor([1, 2]))
+    grouped_gemm([x, x[:, :16]], [w[0], w[1, :4, :16]])
+    batched_gemm(x.expand(2, 3, 32), w.mT)
+    int4x4_gemm(nibbles, nibbles)
+    assert [(each.key, each.m, each.count) for each in read(tmp_path / "traffic")] == [
+        (GroupedKey(8, 32, bits=16, experts=2), 3, 1),
+        (GroupedKey(8, 32, bits=16, groups="4x16+8x32"), 6, 1),
+        (BatchedKey(8, 32, batch=2, transpose_b=True), 3, 1),
+        (Int4x4Key(5, 64), 5, 1),
+    ]
 
 
 def test_a_budget_goes_to_captured_calls_and_then_to_where_the_time_is(tmp_path, monkeypatch):

@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.grouped.key import GroupedKey
+from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.int8.key import Int8Key
 from gemmtune.kernels.packed.key import PER_CHANNEL
 from gemmtune.tuner.sources import cells
 from gemmtune.tuner.sources.demand import Demand, KeyMaker, Stated
@@ -42,10 +45,11 @@ def read(document: Document, keys: KeyMaker, tps: Sequence[int], fused: bool) ->
                 levels.insert(0, levels[0].section(name))
         gemms = Counter(_gemms(levels, fused))
         if not gemms:
-            raise InputError("quantization_config leaves no layer of the language model in int4")
+            raise InputError("quantization_config leaves no layer of the language model quantised")
         dtypes = [each.get(name, str) for each in levels for name in ("dtype", "torch_dtype") if each.has(name)]
         dtype = cells.dtype(dtypes[0]) if dtypes else ()
-        demands = [_demand(gemm, count, tp, dtype, keys) for tp in tps for gemm, count in gemms.items()]
+        wanted = {gemm: count for gemm, count in gemms.items() if keys.op != GroupedKey.op or gemm[1][0].experts}
+        demands = [_demand(gemm, count, tp, dtype, keys) for tp in tps for gemm, count in wanted.items()]
     except InputError as error:
         raise document.error(error) from None
     if len(levels) > 1:
@@ -85,17 +89,19 @@ def _scheme(linear: Linear, prefixes: Sequence[str], rule: Rule) -> Scheme | Non
 
 def _demand(gemm: _Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> Demand:
     name, parts, scheme = gemm
-    first = parts[0]
+    first, op = parts[0], keys.op
+    if op == Int4Key.op:  # The config knows better.
+        op = Int8Key.op if scheme.bits == 8 else GroupedKey.op if first.experts else op
     try:
         shapes = [shard(part, tp) for part in parts]
-        n, k, stated = sum(n for n, _ in shapes), shapes[0][1], (*dtype, *scheme.fields)
-        group = int(keys.make(n, first.k, stated).fields.get("group_size", PER_CHANNEL))
+        n, k, stated = sum(n for n, _ in shapes), shapes[0][1], (*dtype, *scheme.fields, ("experts", first.experts))
+        group = int(keys.make(n, first.k, stated, op).fields.get("group_size", PER_CHANNEL))
         if k != first.k and group != PER_CHANNEL:
             if scheme.act_order:
                 raise InputError("act-order scatters each group over K, so splitting K breaks the groups; use tp 1")
             if k % group:
                 raise InputError(f"a shard's K={k} breaks a group of {group}; use another tp or a smaller group size")
-        key = keys.make(n, k, stated)
+        key = keys.make(n, k, stated, op)
     except InputError as error:
         raise InputError(f"{name} at tp {tp}: {error}") from None
-    return Demand(key, count=count, layers=(name,), tp=(tp,), experts=first.experts, top_k=first.top_k)
+    return Demand(key, count=count, layers=(name,), tp=(tp,), top_k=first.top_k)

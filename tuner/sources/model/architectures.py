@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.grouped.key import MOST_EXPERTS
 from gemmtune.tuner.sources.model.settings import Settings
 
-MOST_BLOCKS, MOST_EXPERTS = 512, 1024
+MOST_BLOCKS = 512
 
 
 @dataclass(frozen=True)

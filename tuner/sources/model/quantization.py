@@ -1,21 +1,22 @@
-"""Which layers a checkpoint holds in int4, and how."""
+"""Which layers a checkpoint holds quantised, and how."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.packed.key import PER_CHANNEL
+from gemmtune.kernels.packed.key import PER_CHANNEL, largest_group_in
 from gemmtune.tuner.sources.demand import Stated
 from gemmtune.tuner.sources.model.settings import Settings
 
 HEAD = "lm_head"
-_WAY_OUT = "use a 4-bit checkpoint, or a copy of the config without quantization_config"
+_WAY_OUT = "use a 4-bit or 8-bit checkpoint, or a copy of the config without quantization_config"
 
 
 @dataclass(frozen=True)
 class Scheme:
     fields: Stated = ()
+    bits: int = 4
     act_order: bool = False  # A group's inputs are scattered over K.
 
 
@@ -33,9 +34,11 @@ def rule_for(settings: Settings) -> Rule:
 
 
 def _scheme(bits: int, group_size: int, zero_points: bool, act_order: bool = False) -> Scheme:
-    if bits != 4:
-        raise InputError(f"there is no kernel for {bits}-bit weights; {_WAY_OUT}")
-    return Scheme((("group_size", group_size), ("zero_points", zero_points)), act_order)
+    if bits not in (4, 8) or (bits == 8 and zero_points):
+        raise InputError(f"there is no kernel for {bits}-bit weights{' with zero points' * (bits == 8)}; {_WAY_OUT}")
+    if group_size > 0 and largest_group_in(group_size) != PER_CHANNEL:  # A larger group is packed as several.
+        group_size = largest_group_in(group_size)
+    return Scheme((("group_size", group_size), ("zero_points", zero_points)), bits, act_order)
 
 
 def _gptq(settings: Settings) -> Rule:
