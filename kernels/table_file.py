@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,11 +35,15 @@ def read(path: Path) -> Table:
     try:
         if len(content) > LARGEST_FILE_MB << 20:
             raise InputError(f"a table may have at most {LARGEST_FILE_MB} MB")
-        return _parse(json.loads(content))
+        document = json.loads(content, parse_float=_number, parse_constant=_number, object_pairs_hook=_object)
+        table, unknown_ops = _parse(document)
     except InputError as error:
         raise type(error)(f"{path}: {error}") from None
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}") from None
+    for op in sorted(unknown_ops):  # A later release's, or else misspelt.
+        warnings.warn(f"{path}: this gemmtune has no operation {op!r}, and passes over its entries", stacklevel=1)
+    return table
 
 
 def row_fields(row: Row) -> dict[str, Any]:
@@ -58,28 +64,53 @@ def _dump_entry(entry: Entry) -> str:
     return f' {head[:-1]}, "rows": [\n{rows}\n ]}}'
 
 
-def _parse(document: object) -> Table:
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, and some programs write 16 as 16.0."""
+    if not math.isfinite(value := float(text)):
+        raise InputError(f"{text[:40]} is not a finite number")
+    return int(value) if value.is_integer() else value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if found.setdefault(name, value) != value:
+            raise InputError(f"{json.dumps(name)[:40]} is given twice in one object, with different values")
+    return found
+
+
+def _parse(document: object) -> tuple[Table, set[str]]:
+    """The table, and the operations that were left out of it."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError("this is not a gemmtune table")
     if _get(document, "version", int) > VERSION:
         raise NewerTableError(
             f"the table has version {document['version']}, newer than this gemmtune reads; upgrade it"
         )
-    entries = []
+    entries, unknown_ops = [], set()
     for number, fields in enumerate(_objects(document, "entries"), 1):
         try:
-            if _get(fields, "op", str) in KEY_TYPES:  # A later release may have written operations that we lack.
+            if _get(fields, "op", str) in KEY_TYPES:
                 entries.append(_parse_entry(fields))
+            else:
+                unknown_ops.add(fields["op"])
         except InputError as error:
             raise InputError(f"entry {number}: {error}") from None
-    return Table(entries)
+    return Table(entries), unknown_ops
 
 
 def _parse_entry(fields: Mapping[str, Any]) -> Entry:
     device = _build(Device, _get(fields, "device", dict))
     environment = _build(Environment, {**fields, "device": device})
-    rows = tuple(map(row_from_fields, _objects(fields, "rows")))
+    rows = tuple(_parse_row(row, number) for number, row in enumerate(_objects(fields, "rows"), 1))
     return Entry(environment, make_key(fields["op"], _get(fields, "key", dict)), rows)
+
+
+def _parse_row(fields: Mapping[str, Any], number: int) -> Row:
+    try:
+        return row_from_fields(fields)
+    except InputError as error:
+        raise InputError(f"row {number}: {error}") from None
 
 
 def _build(kind: type[T], fields: Mapping[str, Any]) -> T:
@@ -96,7 +127,7 @@ def _objects(fields: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
 def _get(fields: Mapping[str, Any], name: str, kind: type[T]) -> T:
     if name not in fields:
         raise InputError(f'"{name}" is missing')
-    value: T = fields[name]
-    if type(value) is not kind and (type(value), kind) != (int, float):
+    value: Any = float(fields[name]) if (type(fields[name]), kind) == (int, float) else fields[name]
+    if type(value) is not kind:
         raise InputError(f'"{name}" must be of type {kind.__name__}, not {json.dumps(value)[:40]}')
     return value

@@ -33,6 +33,13 @@ def test_a_table_saved_again_by_an_editor_opens(tmp_path, encoding):
     assert list(table_file.read(path)) == list(Table(ENTRIES))
 
 
+def test_whole_numbers_may_be_written_with_or_without_a_point(tmp_path):
+    text = table_file.dumps(Table(ENTRIES))
+    for rewritten in (json.dumps(json.loads(text, parse_int=float)), text.replace("15.0", "15")):
+        (path := tmp_path / "table.json").write_text(rewritten)
+        assert table_file.dumps(table_file.read(path)) == text
+
+
 def edited(tmp_path, old, new):
     text = table_file.dumps(Table([entry(), entry(device=H200)]))
     assert old in text
@@ -50,7 +57,11 @@ def edited(tmp_path, old, new):
         ('"m_max": 16', '"m_max": 20', "a gap or an overlap"),
         ('"m_max": null', '"m_max": 99', "stop at M=99"),
         ('"kbatch": 2', '"kbatch": "2"', '"kbatch" must be of type int, not "2"'),
-        ('"kbatch": 2,', "", '"kbatch" is missing'),
+        ('"kbatch": 1,', "", 'entry 1: row 2: "kbatch" is missing'),
+        ('"kbatch": 2', '"kbatch": 2.5', '"kbatch" must be of type int, not 2.5'),
+        ('"kbatch": 2', '"kbatch": 2, "kbatch": 3', '"kbatch" is given twice'),
+        ("14.5", "NaN", "NaN is not a finite number"),
+        ("14.5", "1e999", "1e999 is not a finite number"),
         ('"n": 8192', '"n": 0', "N and K must be from 1"),
         ('"n": 8192,', "", "int4 needs the fields"),
         ('"dtype"', '"type"', "no field 'type'"),
@@ -58,12 +69,15 @@ def edited(tmp_path, old, new):
     ],
 )
 def test_a_damaged_table_is_refused_by_name(tmp_path, old, new, cause):
+    before = (path := edited(tmp_path, old, new)).read_bytes()
     with pytest.raises(InputError, match=cause):
-        table_file.read(edited(tmp_path, old, new))
+        table_file.read(path)
+    assert {each: each.read_bytes() for each in tmp_path.iterdir()} == {path: before}  # Loading repairs nothing.
 
 
 def test_an_operation_from_a_later_release_is_passed_over(tmp_path):
-    assert list(table_file.read(edited(tmp_path, '"op": "int4"', '"op": "fp3"'))) == [entry(device=H200)]
+    with pytest.warns(UserWarning, match="no operation 'fp3'"):
+        assert list(table_file.read(edited(tmp_path, '"op": "int4"', '"op": "fp3"'))) == [entry(device=H200)]
 
 
 def test_a_huge_file_is_refused(tmp_path):
