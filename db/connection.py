@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,14 +22,33 @@ _BEGIN_WRITING = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "SELECT pg_advisory
 _BEGIN_READING = {"sqlite": "BEGIN", "postgresql": "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"}
 
 
+class EmptyDatabaseError(InputError):
+    """A database that no run has written to."""
+
+
 def is_url(location: Location) -> bool:
-    return isinstance(location, str) and "://" in location
+    """Also one that lacks a slash, which as a file's name would be printed with its password."""
+    return isinstance(location, str) and bool("://" in location or re.match(r"[\w+]{2,}:/", location))
+
+
+def hide_passwords(message: str) -> str:
+    """For a message that may quote a URL which was given in the wrong place."""
+    return re.sub(r"(:/+[^\s:/]*:)\S+(?=@)|(password=)[^\s&]+", r"\1\2***", message)
 
 
 def sqlite_path(location: Location) -> Path | None:
+    path = sqlite_file(location)
+    return path and path.resolve()
+
+
+def sqlite_file(location: Location) -> Path | None:
+    """The file as it was named, which may be relative. None for a server."""
     if is_url(location) and (url := _parse(location)).get_backend_name() != "sqlite":
         return None
-    return Path(url.database or "" if is_url(location) else location).expanduser().resolve()
+    name = (url.database or "") if is_url(location) else os.fspath(location)
+    if name.strip() in ("", ":memory:"):
+        raise InputError(f"the database must be a file or a server, not {'in memory' if name.strip() else 'blank'}")
+    return Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own raises for an unknown user.
 
 
 class Database:
@@ -40,6 +60,8 @@ class Database:
         self.name = os.fspath(location) if path else url.set(query={}).render_as_string(hide_password=True)
         if path and not create and not path.exists():
             raise FileNotFoundError(f"there is no database {self.name}; `gemmtune tune` makes one")
+        if path and create and not os.access(path.parent, os.W_OK | os.X_OK):  # SQLite keeps its journal there.
+            raise InputError(f"the folder of the database {self.name} does not exist or cannot be written")
         self._password = url.password
         try:
             self._engine = _engine(url)
@@ -74,7 +96,7 @@ class Database:
         if tables:
             raise InputError(f"{self.name} is not a gemmtune database")
         if not may_be_empty:
-            raise InputError(f"the database {self.name} is empty; `gemmtune tune` fills it")
+            raise EmptyDatabaseError(f"the database {self.name} is empty; `gemmtune tune` fills it")
         return None
 
     def _migrate(self, revision: str | None) -> None:
@@ -96,8 +118,11 @@ def _parse(location: Location) -> sa.URL:
         url = None
     # An @ in the host is the tail of a password that was not escaped.
     if url is None or "@" in f"{url.host}{url.host and url.database}":
-        raise InputError("the database's URL must be dialect://user:password@host/name, with any @ in it as %40")
-    return url
+        raise InputError("a database's URL is dialect://user@host/name, with any @ in its password written as %40")
+    if url.get_backend_name() == "sqlite" and (url.host or url.username or url.password):
+        raise InputError("an SQLite URL is sqlite:///relative/path or sqlite:////absolute/path")
+    # The driver that our extra installs, which is not the default of every SQLAlchemy.
+    return url.set(drivername="postgresql+psycopg") if url.drivername in ("postgres", "postgresql") else url
 
 
 @functools.lru_cache(maxsize=16)

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -37,6 +37,21 @@ def merge(sources: Iterable[Location], db: Location = DEFAULT_LOCATION) -> Added
     return added
 
 
+class _Span(NamedTuple):
+    """How many measurements a run has, and between which ids."""
+
+    size: int
+    first: int
+    last: int
+
+
+def _spans(connection: sa.Connection) -> dict[int, _Span]:
+    """By run, in one pass. No index leads from a run to its measurements, so a query for each would read them all."""
+    table = schema.measurements.c
+    query = sa.select(table.run_id, sa.func.count(), sa.func.min(table.id), sa.func.max(table.id))
+    return {run_id: _Span(*rest) for run_id, *rest in connection.execute(query.group_by(table.run_id))}
+
+
 class _Copier:
     """A run has the same uuid everywhere and only ever appends, so a copy of it lacks at most its end."""
 
@@ -46,9 +61,12 @@ class _Copier:
 
     def copy(self) -> None:
         known = set(self._target.scalars(sa.select(schema.runs.c.uuid)))
+        offered, present = _spans(self._source), _spans(self._target)
         for run in self._source.execute(sa.select(schema.runs).order_by(schema.runs.c.id)).all():
             self._added.runs += run.uuid not in known
-            self._copy_measurements(run.id)
+            copy = present.get(self._translate(schema.runs, run.id))
+            if span := offered.get(run.id):
+                self._copy_measurements(run.id, span, skip=copy.size if copy else 0)
             self._copy_selections(run.id)
         selection = schema.selections.c
         accepted = (
@@ -61,10 +79,11 @@ class _Copier:
         for number in set(latest.values()) - set(self._target.scalars(sa.select(schema.accepted.c.selection_id))):
             put_in_force(self._target, number)
 
-    def _copy_measurements(self, run_id: int) -> None:
+    def _copy_measurements(self, run_id: int, span: _Span, skip: int) -> None:
+        if skip >= span.size:
+            return
         table = schema.measurements
-        present = sa.select(sa.func.count()).where(table.c.run_id == self._translate(schema.runs, run_id))
-        missing = self._of_run(table, run_id, skip=self._target.execute(present).scalar_one())
+        missing = self._of_run(table, run_id, table.c.id.between(span.first, span.last), skip=skip)
         while batch := [values for _, values in itertools.islice(missing, BATCH)]:
             self._target.execute(table.insert(), batch)
             self._added.measurements += len(batch)
@@ -83,8 +102,10 @@ class _Copier:
                 verdict = {name: values[name] for name in _VERDICT}
                 self._target.execute(table.update().filter_by(id=copy.id).values(verdict))
 
-    def _of_run(self, table: sa.Table, run_id: int, skip: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
-        query = sa.select(table).filter_by(run_id=run_id).order_by(table.c.id).offset(skip)
+    def _of_run(
+        self, table: sa.Table, run_id: int, *conditions: sa.ColumnElement[bool], skip: int = 0
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        query = sa.select(table).filter_by(run_id=run_id).where(*conditions).order_by(table.c.id).offset(skip)
         return ((row.id, self._values(table, row)) for row in self._source.execute(query))
 
     def _values(self, table: sa.Table, row: sa.Row[Any]) -> dict[str, Any]:

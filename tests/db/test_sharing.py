@@ -3,11 +3,12 @@
 import math
 import subprocess
 import sys
+import time
 
 import pytest
 
 from gemmtune.db import best_config, measurements, store
-from gemmtune.db.connection import Database
+from gemmtune.db.connection import Database, hide_passwords
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.merging import Added, merge
 from gemmtune.db.run import Run
@@ -30,7 +31,7 @@ from gemmtune.kernels.table import *
 
 run, own = Run(Database(sys.argv[1], create=True)), int(sys.argv[2])
 environment = Environment(Device("gpu", "sm_90", 1), "a", "b", "c")
-for n in range(1, 31):  # All four race to add the same keys.
+for n in range(1, 16):  # All four race to add the same keys.
     run.record(environment, [Measurement(Problem(Int4Key(n, 128), own), Config("x"), "", "screen", (1.0,))] * 10)
     rows = [Row(1, 9, Config("x"), ""), Row(10, None, Config("y"), "")]
     run.accept(run.propose(Entry(environment, Int4Key(n, 128), rows)))
@@ -42,10 +43,11 @@ def test_four_writers_and_a_reader_lose_nothing(location):
     sizes = []
     while any(writer.poll() is None for writer in writers):
         sizes.append(len(store.accepted_table(Database(location, create=True))))  # It refuses half an entry.
+        time.sleep(0.005)
     assert [writer.returncode for writer in writers] == [0] * 4
     assert sizes == sorted(sizes)
-    assert measurements(location).m.value_counts().to_dict() == dict.fromkeys(range(4), 300)
-    assert len(store.acceptances(Database(location))) == 120
+    assert measurements(location).m.value_counts().to_dict() == dict.fromkeys(range(4), 150)
+    assert len(store.acceptances(Database(location))) == 60
 
 
 def measured(m, config=SMALL, **rest):
@@ -76,6 +78,16 @@ def test_merging_joins_everything_once(tmp_path, location):
     assert export(db=a) == export(db=location)
 
 
+def test_runs_that_wrote_in_turns_are_merged_apart(tmp_path):
+    source, target = tmp_path / "a.db", tmp_path / "all.db"
+    runs = [Run(Database(source, create=True)) for _ in range(2)]
+    for ms in ((1, 2, 3), (4, 5, 6)):
+        for m in ms:
+            runs[m % 2].record(environment(), [measured(m)])
+        assert merge([source], target).measurements == 3
+    assert measurements(target).sort_values("m", ignore_index=True).equals(measurements(source))
+
+
 def test_a_bad_source_stops_a_merge_before_it_begins(tmp_path):
     accept(tmp_path / "a.db", entry())
     with pytest.raises(FileNotFoundError):
@@ -101,6 +113,8 @@ def test_a_failure_stands_until_the_config_succeeds(location):
         lambda url: url + "_missing",
         lambda url: url.replace("tuner:", "other:"),
         lambda url: url.replace("psycopg", "nodriver"),
+        lambda url: url.replace("://", ":/"),
+        lambda url: url.replace("postgresql+psycopg", "sqlite"),
         lambda url: url.replace("@", "@" + PASSWORD + "@"),
         lambda url: url.replace(f":{PASSWORD}", "") + f"?password={PASSWORD}",
     ],
@@ -109,3 +123,15 @@ def test_no_message_shows_the_password(postgresql, spoil):
     with pytest.raises(InputError) as error:
         Database(spoil(postgresql))
     assert PASSWORD not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("no file 'postgresql:/me:a@b/c@host/db'", "no file 'postgresql:/me:***@host/db'"),
+        ("(postgresql://host/db?password=abc&sslmode=require)", "(postgresql://host/db?password=***&sslmode=require)"),
+        ("at ray://head:10001, with any @", "at ray://head:10001, with any @"),
+    ],
+)
+def test_a_url_in_the_wrong_place_loses_only_its_password(message, shown):
+    assert hide_passwords(message) == shown

@@ -1,11 +1,16 @@
 """The `gemmtune` command."""
 
+import contextlib
+import logging
 import signal
 import sys
+import warnings
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import typer
 
+from gemmtune.db.connection import hide_passwords
 from gemmtune.kernels.errors import CompileError, InputError, NotTunedError, TuningError
 from gemmtune.tuner.cli import measuring, nightly, querying, reporting, shapes
 
@@ -31,6 +36,11 @@ for command in (
     app.command()(command)
 
 
+@app.callback()
+def _before_any_command(context: typer.Context) -> None:
+    context.with_resource(_plain_warnings())
+
+
 # Typer does not export the class, and its releases differ in where it lives.
 UsageError: Any = typer.BadParameter.__base__
 
@@ -48,6 +58,29 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         _fail(str(error), 1)
 
 
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Prints each distinct warning once, as one line, without Python's source location."""
+    log, handler = logging.getLogger("gemmtune"), _WarningLines(logging.WARNING)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+        log.addHandler(handler)
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
+
+
+class _WarningLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(f"warning: {record.getMessage()}")
+
+
 def _fail(message: str, status: int) -> NoReturn:
-    print("gemmtune:", *message.splitlines(), file=sys.stderr)
+    _say(message)
     sys.exit(status)
+
+
+def _say(message: str) -> None:
+    print("gemmtune:", *hide_passwords(message).splitlines(), file=sys.stderr)

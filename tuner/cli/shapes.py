@@ -1,10 +1,7 @@
 """The command that shows what a model, a table or a log would have tuned. It never imports torch."""
 
-import contextlib
 import json
-import sys
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -35,22 +32,12 @@ def shapes(
     from gemmtune.tuner import sources
 
     given = options.key_fields(dtype, group_size, zero_points, fields)
-    with plain_warnings():
-        demands = sources.read(source, tp=tp, fused=not unfused, op=op, fields=given)
+    demands = sources.read(source, tp=tp, fused=not unfused, op=op, fields=given)
     records = [_record(each) for each in sorted(demands, key=lambda each: not each.captured)]
     if as_json:
         print("[", ",\n".join(map(json.dumps, records)), "]", sep="\n")
     else:
         _print_columns(records)
-
-
-@contextlib.contextmanager
-def plain_warnings() -> Iterator[None]:
-    """Prints each warning as one line, without Python's source location."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: print(f"gemmtune: warning: {message}", file=sys.stderr)
-        yield
 
 
 def _record(demand: "Demand") -> dict[str, object]:

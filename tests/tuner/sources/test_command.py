@@ -1,21 +1,17 @@
 import json
 
 import pytest
-import typer
 
 from gemmtune.kernels.errors import InputError
-from gemmtune.tuner.cli.shapes import shapes
+from gemmtune.tuner.cli import app
 from tests.test_imports import modules_after
 from tests.tuner.sources.configs import DENSE
 
 
 @pytest.fixture
 def run(source, capsys):
-    app = typer.Typer()
-    app.command()(shapes)
-
     def run(content, options=""):
-        app([str(source(content)), *options.split()], standalone_mode=False)
+        app(["shapes", str(source(content)), *options.split()], standalone_mode=False)
         return capsys.readouterr()
 
     return run
