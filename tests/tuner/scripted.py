@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import os
+import signal
 import time
 import zlib
 from dataclasses import dataclass, field
@@ -21,10 +22,10 @@ class ScriptedWorker:
     folder: Path  # shared by all the workers of a test
     source: str = ""
     environment: Environment = ENVIRONMENT
-    faults: dict = field(default_factory=dict)  # by instance name or key's N; "*" for every call
+    faults: dict = field(default_factory=dict)  # by instance name or key's N; "*" for every timing; "verify"
     slowdown: float = 1
     anchor_us: float = 50
-    pause_s: float = 0
+    flattered: str = ""  # an instance that is the fastest when screened, and the slowest in a race
     bad_rows: bool = False
     is_poisoned: bool = False
 
@@ -51,16 +52,20 @@ class ScriptedWorker:
         return self._measure("audit", problem, configs)
 
     def verify(self, entry):
+        self._misbehave(self.faults.get("verify"))
         return [Verdict(entry.key, row, "wrong result" if self.bad_rows else None) for row in entry.rows]
 
     def _measure(self, stage, problem, configs):
         self._log("calls", f"{stage} {problem.key.n} {os.getpid()}")
-        time.sleep(self.pause_s)
+        while (self.folder / "hold").exists():
+            time.sleep(0.02)
         self._misbehave(self.faults.get("*") or self.faults.get(problem.key.n))
         results = []
         for config in configs:
             failure = self._misbehave(self.faults.get(config.instance))
             time_us = self.slowdown * (100 + zlib.crc32(str(config).encode()) % 50)
+            if config.instance == self.flattered:
+                time_us = 1 if stage == "screen" else 200
             samples = () if failure else (time_us, time_us * 1.001) * 4
             results.append(Measurement(problem, config, self.source, stage, samples, self.anchor_us, 0.1, failure))
         return results
@@ -78,6 +83,11 @@ class ScriptedWorker:
                 ctypes.string_at(0)
             case "hang":
                 time.sleep(600)
+            case "hang with the interpreter lock":
+                self._log("hung", os.getpid())
+                ctypes.PyDLL(None).sleep(600)
+            case "killed for memory":
+                os.kill(os.getpid(), signal.SIGKILL)
             case "sticky error":
                 self.is_poisoned = True
                 self._misbehave(None)

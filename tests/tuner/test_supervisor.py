@@ -1,6 +1,7 @@
 """Faults, injected into real processes."""
 
 import functools
+import gc
 import subprocess
 import sys
 import time
@@ -9,10 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from gemmtune.db import measurements
 from gemmtune.kernels import catalog, devices
 from gemmtune.kernels.errors import TuningError
 from gemmtune.kernels.int4.key import Int4Key
 from gemmtune.kernels.problem import Config, Problem
+from gemmtune.tuner import tune
+from gemmtune.tuner.measure import fleet, stopwatch
 from gemmtune.tuner.measure import supervisor as supervising
 from gemmtune.tuner.measure.link import WorkerGone
 from gemmtune.tuner.measure.local import LocalWorker
@@ -67,7 +71,11 @@ def test_a_fault_that_does_not_repeat_is_nobodys(supervise, fault):
 
 @pytest.mark.parametrize(
     ("faults", "cause"),
-    [({CULPRIT.instance: "out of memory"}, "full or busy"), ({"*": "segfault"}, "before it runs any candidate")],
+    [
+        ({CULPRIT.instance: "out of memory"}, "full or busy"),
+        ({CULPRIT.instance: "killed for memory"}, "full or busy: the worker was killed"),
+        ({"*": "segfault"}, "before it runs any candidate"),
+    ],
 )
 def test_a_fault_of_the_device_blames_no_config(supervise, faults, cause):
     with pytest.raises(TuningError, match=cause):
@@ -80,6 +88,37 @@ def test_a_worker_that_cannot_start_is_gone(supervise, tmp_path):
         supervise({})[0].screen(PROBLEM, CONFIGS)
 
 
+def test_tune_survives_a_crash_and_skips_the_config_until_asked(tmp_path, monkeypatch):
+    culprit, db = "cpu-64x128x256", tmp_path / "gemmtune.db"
+    worker = ScriptedWorker(tmp_path, catalog.source_hash(PROBLEM.key, BEFORE), faults={culprit: "segfault"})
+    monkeypatch.setattr(fleet, "local_links", lambda names: [ProcessLink(worker, worker.environment)])
+
+    def failures_so_far(**options):
+        (entry,) = tune("64x128", m=[1], exhaustive=True, db=db, **options)
+        assert culprit not in {row.config.instance for row in entry.rows}
+        return measurements(db).dropna(subset="failure").instance.tolist()
+
+    assert failures_so_far() == [culprit]
+    assert failures_so_far() == [culprit]
+    assert failures_so_far(retry_failed=True) == [culprit] * 2
+
+
+def test_a_worker_holds_no_more_tensors_after_thousands_of_configs(monkeypatch):
+    monkeypatch.setattr(stopwatch.HostStopwatch, "cache_bytes", 1 << 10)
+    configs = [Config(f"cpu-{m}x{n}x256", kbatch) for m in (64, 512) for n in (128, 256, 512) for kbatch in (1, 2, 4)]
+
+    def tensors_after(worker, sizes):
+        for n in sizes:
+            for m in (1, 2, 3, 4):
+                assert not any(each.failure for each in worker.screen(Problem(Int4Key(n, 128), m), configs))
+        gc.collect()
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+    with LocalWorker(torch.device("cpu")) as worker:
+        first = tensors_after(worker, [64])
+        assert tensors_after(worker, range(36, 65)) <= first
+
+
 PARENT = """
 import pathlib, sys
 from gemmtune.kernels.int4.key import Int4Key
@@ -87,13 +126,13 @@ from gemmtune.kernels.problem import Problem
 from gemmtune.tuner.measure.process_link import ProcessLink
 from tests.tuner.scripted import ScriptedWorker
 
-worker = ScriptedWorker(pathlib.Path(sys.argv[1]), faults={"*": "hang"})
+worker = ScriptedWorker(pathlib.Path(sys.argv[1]), faults={"*": "hang with the interpreter lock"})
 ProcessLink(worker, worker.environment).call("race", (Problem(Int4Key(64, 128), 1), []), 600)
 """
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -109,7 +148,7 @@ def is_running(pid):
 def test_a_hung_worker_dies_with_its_parent(tmp_path):
     log = ScriptedWorker(tmp_path)
     with subprocess.Popen([sys.executable, "-c", PARENT, tmp_path], cwd=ROOT) as parent:
-        wait_until(lambda: log.logged("calls"))
+        wait_until(lambda: log.logged("hung"))
         (pid,) = log.logged("starts")
         assert is_running(pid)
         parent.kill()

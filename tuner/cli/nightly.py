@@ -19,11 +19,10 @@ def nightly(
     from gemmtune.tuner.nightly import job_file, night
 
     job = job_file.read(job_path, db)
-    links = night.links_for(job)
     if dry_run:
-        print("\n".join(night.dry_run(job, links)) or "Nothing is new or stale")
+        print("\n".join(night.dry_run(job, retry_failed=retry_failed)) or "Nothing is new or stale")
         return
-    summary = night.run_night(job, links, retry_failed, accept_regressions, progress=True)
+    summary = night.run_night(job, retry_failed=retry_failed, accept_regressions=accept_regressions, progress=True)
     counts = f"{len(summary.tuned)} tuned, {len(summary.published)} published, {summary.cells_left} values of M left"
     print(f"{summary.status}: {counts}", *summary.errors, *summary.regressions, sep="\n")
     raise Exit(night.EXIT_STATUSES[summary.status])

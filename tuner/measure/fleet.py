@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import logging
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -38,13 +39,15 @@ def ray_links(address: str) -> Sequence[Link]:
 def supervised(links: Sequence[Link], deadline_s: float = DEADLINE_S) -> Iterator[dict[Environment, list[Supervisor]]]:
     """The workers by environment. A table has one entry for each device, so each device gets one environment."""
     workers = [Supervisor(link, deadline_s) for link in links]
+    pool = ThreadPoolExecutor(len(workers) or 1)  # A remote worker must start before it can tell its environment.
     try:
         crews: dict[Environment, list[Supervisor]] = {}
-        for worker in workers:
+        for worker, answer in [(worker, pool.submit(getattr, worker, "environment")) for worker in workers]:
             try:
-                crews.setdefault(worker.environment, []).append(worker)
+                crews.setdefault(answer.result(), []).append(worker)
             except (WorkerGone, Fault) as error:
                 log.warning("A GPU is left out: %s", error)
+                worker.close()
         chosen: dict[Device, Environment] = {}
         for environment in sorted(crews, key=lambda each: (-len(crews[each]), repr(each))):
             if chosen.setdefault(environment.device, environment) != environment:
@@ -55,3 +58,4 @@ def supervised(links: Sequence[Link], deadline_s: float = DEADLINE_S) -> Iterato
     finally:
         for worker in workers:
             worker.close()
+        pool.shutdown()

@@ -19,6 +19,10 @@ class DeviceBusy(Fault):
     """The device is full, or another process holds it."""
 
 
+class DeviceUnavailable(TuningError):
+    """The device stayed full or busy through every wait, which says nothing about any config."""
+
+
 class WorkerGone(TuningError):
     """No worker can be started here any more."""
 

@@ -1,6 +1,7 @@
 """A link to a child process. Run as a module, this is the child."""
 
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -12,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from gemmtune.kernels.problem import Environment
-from gemmtune.tuner.measure.link import START_DEADLINE_S, Fault, Host, await_start, unpack
+from gemmtune.tuner.measure.link import START_DEADLINE_S, DeviceBusy, Fault, Host, await_start, unpack
 from gemmtune.tuner.measure.worker import Worker
 
 
@@ -29,7 +30,7 @@ class ProcessLink:
             ours, theirs = multiprocessing.Pipe()
             with theirs:
                 process = subprocess.Popen(
-                    [sys.executable, "-m", __name__, str(theirs.fileno())],
+                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                     stdin=subprocess.PIPE,  # It ends when we do, however we die.
                     pass_fds=[theirs.fileno()],
                     env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -61,18 +62,27 @@ class ProcessLink:
                 raise Fault(f"the worker hung for {deadline_s:.0f} s")
             return unpack(connection.recv())
         except (EOFError, OSError):
-            status = process.wait()
+            if (status := process.wait()) == -signal.SIGKILL:  # No kernel sends it, but Linux does when memory is out.
+                raise DeviceBusy("the worker was killed, perhaps for lack of memory") from None
             raise Fault(f"the worker died: {signal.strsignal(-status) if status < 0 else f'status {status}'}") from None
 
 
-def _die_with_parent() -> NoReturn:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
+def _die_with_parent() -> None:
+    """Our standard input closes when the parent dies."""
+
+    def watch() -> NoReturn:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    # On Linux the closing raises SIGIO, which kills even a call that hangs with the interpreter lock held.
+    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
+    threading.Thread(target=watch, daemon=True).start()  # For other systems, and a parent that is already dead.
 
 
 def _serve(connection: Connection) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The parent's standard output is for its results.
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    _die_with_parent()
     with contextlib.suppress(EOFError, ConnectionError):
         host = Host(connection.recv())
         host.answer("environment", ())  # Start up while the parent is still planning.

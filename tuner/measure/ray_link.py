@@ -1,6 +1,8 @@
 """Links to Ray actors, one for each GPU of a cluster."""
 
 import functools
+import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,15 +10,18 @@ import ray
 
 from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.problem import Environment
-from gemmtune.tuner.measure.link import START_DEADLINE_S, Fault, Host, await_start, unpack
+from gemmtune.tuner.measure.link import START_DEADLINE_S, DeviceBusy, Fault, Host, await_start, unpack
 from gemmtune.tuner.measure.worker import Worker
 
 
 def connect(address: str, make_worker: Callable[[], Worker]) -> list["RayLink"]:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, ignore_reinit_error=True, logging_level="error", log_to_driver=False)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from None
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray installs its own, with another exit status.
     nodes = [node for node in ray.nodes() if node["Alive"]]
     links = [
         RayLink(make_worker, node["NodeID"]) for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))
@@ -35,11 +40,12 @@ class RayLink:
         self._new_actor = functools.partial(actors.remote, make_worker)
         self._actor: Any = None
         self._is_ready = False
+        self._environment: Environment | None = None
 
-    @functools.cached_property
+    @property  # In Python 3.11 a cached_property has one lock for all instances, so actors would start one by one.
     def environment(self) -> Environment:
-        found: Environment = self.call("environment", (), START_DEADLINE_S)
-        return found
+        self._environment = self._environment or self.call("environment", (), START_DEADLINE_S)
+        return self._environment
 
     def start(self) -> None:
         if self._actor is None:
@@ -64,5 +70,7 @@ class RayLink:
             return unpack(ray.get(actor.answer.remote(method, arguments), timeout=deadline_s))
         except ray.exceptions.GetTimeoutError:
             raise Fault(f"the worker hung for {deadline_s:.0f} s") from None
+        except ray.exceptions.OutOfMemoryError:
+            raise DeviceBusy("Ray killed the worker, since its node is out of memory") from None
         except ray.exceptions.RayError as error:
             raise Fault(f"the worker died: {type(error).__name__}") from None

@@ -10,7 +10,7 @@ from gemmtune.kernels import catalog
 from gemmtune.kernels.errors import TuningError
 from gemmtune.kernels.problem import Config, Environment, Key, Problem
 from gemmtune.kernels.table import Entry
-from gemmtune.tuner.measure.link import DeviceBusy, Fault, Link, WorkerGone
+from gemmtune.tuner.measure.link import DeviceBusy, DeviceUnavailable, Fault, Link, WorkerGone
 from gemmtune.tuner.measure.worker import Verdict
 
 DEADLINE_S = 120.0
@@ -109,6 +109,6 @@ class Supervisor:
                 if not isinstance(fault, DeviceBusy):
                     raise
                 if not pauses:
-                    raise TuningError(f"{self.environment.device.name} is full or busy: {fault}") from None
+                    raise DeviceUnavailable(f"{self.environment.device.name} is full or busy: {fault}") from None
                 self._closed.wait(pauses.pop(0))
         raise WorkerGone("the worker was closed", on_purpose=True)

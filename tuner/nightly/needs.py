@@ -1,11 +1,14 @@
 """Finds the cells that a night has to tune, and says why."""
 
-import itertools
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gemmtune.db import store
 from gemmtune.db.connection import Database
-from gemmtune.kernels.problem import Environment
+from gemmtune.kernels import catalog
+from gemmtune.kernels.problem import Environment, Key
+from gemmtune.kernels.table import Entry
 from gemmtune.tuner.campaign import latest_entry
 from gemmtune.tuner.plan import Cell
 from gemmtune.tuner.tuning import why_stale
@@ -17,10 +20,28 @@ class Need:
     reason: str
 
 
-def needs(cells: Sequence[Cell], environment: Environment, database: Database | None) -> Iterator[Need]:
+def needs(
+    cells: Sequence[Cell], environment: Environment, database: Database | None, retry_failed: bool = False
+) -> Iterator[Need]:
     """What an interrupted night has finished counts as done."""
-    for key, own in itertools.groupby(cells, lambda cell: cell.problem.key):
-        entry = latest_entry(database, environment, key, or_pending=True) if database else None
-        for cell in own:
-            if reason := why_stale(entry, entry.row(cell.problem.m), environment) if entry else "not tuned yet":
-                yield Need(cell, reason)
+
+    @functools.cache  # Traffic lists its keys in any order.
+    def look_up(key: Key) -> tuple[Entry | None, str | None]:
+        if database is None:
+            return None, None
+        is_retried = retry_failed and _has_failures(database, environment, key)
+        return latest_entry(database, environment, key, or_pending=True), "configs failed" if is_retried else None
+
+    for cell in cells:
+        entry, retry = look_up(cell.problem.key)
+        stale = why_stale(entry, entry.row(cell.problem.m), environment) if entry else "not tuned yet"
+        if reason := stale or retry:
+            yield Need(cell, reason)
+
+
+def _has_failures(database: Database, environment: Environment, key: Key) -> bool:
+    """Those of an instance that has since been edited or removed bar nothing."""
+    return any(
+        config.instance in catalog.instances(key.op) and catalog.source_hash(key, config) == source
+        for config, source in store.standing_failures(database, environment, key)
+    )

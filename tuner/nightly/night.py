@@ -1,26 +1,29 @@
 """One night's work."""
 
 import collections
+import contextlib
 import dataclasses
 import json
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
 from gemmtune import reports
 from gemmtune.db import store
-from gemmtune.db.connection import Database, sqlite_path
+from gemmtune.db.connection import Database, EmptyDatabaseError
 from gemmtune.db.run import Run
 from gemmtune.kernels.errors import TuningError
 from gemmtune.kernels.files import write_atomically
 from gemmtune.kernels.problem import Environment, Key
 from gemmtune.kernels.table import Entry
+from gemmtune.reports import wording
 from gemmtune.tuner import plan
 from gemmtune.tuner.campaign import Campaign, latest_entry
 from gemmtune.tuner.measure import fleet
-from gemmtune.tuner.measure.link import Link, WorkerGone
+from gemmtune.tuner.measure.link import DeviceUnavailable, Link, WorkerGone
 from gemmtune.tuner.measure.recording import RecordingWorker
 from gemmtune.tuner.measure.supervisor import Supervisor
 from gemmtune.tuner.nightly import gate
@@ -36,6 +39,7 @@ EXIT_STATUSES = {"success": 0, "failure": 1, "regression": 3}
 class Summary:
     status: str = "failure"
     run: str | None = None
+    started_at: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     seconds: float = 0
     tuned: list[str] = field(default_factory=list)
     published: list[str] = field(default_factory=list)
@@ -49,18 +53,19 @@ def links_for(job: Job) -> Sequence[Link]:
     return fleet.ray_links(job.ray) if job.ray else fleet.local_links(job.devices)
 
 
-def dry_run(job: Job, links: Sequence[Link]) -> Iterator[str]:
+def dry_run(job: Job, links: Sequence[Link] = (), retry_failed: bool = False) -> Iterator[str]:
     """What a night would do, in order, and why. It writes nothing."""
-    path = sqlite_path(job.db)
-    database = None if path and not path.exists() else Database(job.db, create=True)
-    with fleet.supervised(links, job.deadline) as crews:
+    database = None
+    with contextlib.suppress(FileNotFoundError, EmptyDatabaseError):
+        database = Database(job.db)
+    with fleet.supervised(links or links_for(job), job.deadline) as crews:
         environments = list(crews)
     for environment in environments:
-        reasons = {need.cell.problem: need.reason for need in needs(job.cells, environment, database)}
+        reasons = {need.cell.problem: need.reason for need in needs(job.cells, environment, database, retry_failed)}
         wanted = [cell for cell in job.cells if cell.problem in reasons]
         for task in (task for tier in plan.tiers(wanted, job.time_budget is not None) for task in tier):
             counts = collections.Counter(reasons[problem] for problem in task.problems)
-            why = "; ".join(f"{count} values of M: {reason}" for reason, count in counts.items())
+            why = "; ".join(f"{wording.count(count, 'value')} of M: {reason}" for reason, count in counts.items())
             yield f"tune {_name(environment, task.key)}: {why}"
         for _, entry in _pending(job, environment, database) if database else ():
             yield f"gate {_name(environment, entry.key)}: tuned by a night that did not publish it"
@@ -68,15 +73,16 @@ def dry_run(job: Job, links: Sequence[Link]) -> Iterator[str]:
 
 def run_night(
     job: Job,
-    links: Sequence[Link],
+    links: Sequence[Link] = (),
     retry_failed: bool = False,
     accept_regressions: bool = False,
     progress: bool = False,
 ) -> Summary:
     """The summary is written however the night ends, so that yesterday's cannot pass for today's."""
     start, summary = time.monotonic(), Summary()
-    _write(job.outputs.summary, Summary("running"))
+    _write(job.outputs.summary, dataclasses.replace(summary, status="running"))
     try:
+        links = links or links_for(job)
         run = Run(Database(job.db, create=True))
         summary.run = run.uuid
         with fleet.supervised(links, job.deadline) as crews:
@@ -97,16 +103,16 @@ def run_night(
 def _tune(
     job: Job, run: Run, crews: Crews, summary: Summary, deadline: float, retry_failed: bool, progress: bool
 ) -> None:
-    def wanted(environment: Environment) -> list[plan.Cell]:
-        return [need.cell for need in needs(job.cells, environment, run.database)]
+    def wanted(environment: Environment, or_failed: bool = False) -> list[plan.Cell]:
+        return [need.cell for need in needs(job.cells, environment, run.database, or_failed)]
 
     campaign = Campaign(run, Strategy(trials=job.trials), accepts=False, deadline=deadline)
-    work = {environment: plan.tiers(wanted(environment), job.time_budget is not None) for environment in crews}
+    work = {each: plan.tiers(wanted(each, retry_failed), job.time_budget is not None) for each in crews}
     workers = campaign.conduct(crews, work, retry_failed, progress)
     summary.tuned = [_name(*place) for place in campaign.entries]
     summary.cells_left = sum(len(wanted(environment)) for environment in crews)
     summary.errors += campaign.errors
-    summary.failed_configs = [f"{each.problem}: {each.config}: {each.failure}" for w in workers for each in w.failures]
+    summary.failed_configs += _failures(workers)
 
 
 def _gate(job: Job, run: Run, crews: Crews, summary: Summary, accept_regressions: bool) -> None:
@@ -114,11 +120,16 @@ def _gate(job: Job, run: Run, crews: Crews, summary: Summary, accept_regressions
     passed, is_clear = {}, True
     for environment, crew in crews.items():
         workers = [RecordingWorker(supervisor, run) for supervisor in crew]
+        alive = list(workers)
         for selection, entry in _pending(job, environment, run.database):
             try:
-                faults, regressions = _examine(entry, workers, run.database, job.tolerance)
+                faults, regressions = _examine(entry, alive, run.database, job.tolerance)
+            except (DeviceUnavailable, WorkerGone) as error:  # Not the entry's fault, so its tuning is kept.
+                summary.errors.append(f"{_name(environment, entry.key)} could not be gated: {error}")
+                is_clear = False
+                continue
             except TuningError as error:
-                faults, regressions = [f"{_name(environment, entry.key)} could not be gated: {error}"], []
+                faults, regressions = [f"{_name(environment, entry.key)} fails at the gate: {error}"], []
             summary.errors += faults
             summary.regressions += map(str, regressions)
             if faults or (regressions and not accept_regressions):
@@ -126,6 +137,7 @@ def _gate(job: Job, run: Run, crews: Crews, summary: Summary, accept_regressions
                 is_clear = False
             else:
                 passed[selection] = _name(environment, entry.key)
+        summary.failed_configs += _failures(workers)
     if is_clear and passed:
         run.accept(*passed)
         summary.published = list(passed.values())
@@ -147,7 +159,7 @@ def _examine(
             del workers[0]
         finally:
             worker.save()
-    raise TuningError("no worker is left")
+    raise WorkerGone("no worker is left")
 
 
 def _publish(job: Job, database: Database, has_news: bool) -> None:
@@ -166,6 +178,10 @@ def _publish(job: Job, database: Database, has_news: bool) -> None:
 def _pending(job: Job, environment: Environment, database: Database) -> list[tuple[int, Entry]]:
     keys = dict.fromkeys(cell.problem.key for cell in job.cells)
     return [found for key in keys if (found := store.pending(database, environment, key))]
+
+
+def _failures(workers: Sequence[RecordingWorker]) -> list[str]:
+    return [f"{each.problem}: {each.config}: {each.failure}" for worker in workers for each in worker.failures]
 
 
 def _name(environment: Environment, key: Key) -> str:

@@ -4,7 +4,10 @@ import json
 import pytest
 
 from gemmtune.kernels.int4.families.cpu import CpuInstance
+from gemmtune.tuner import campaign
+from gemmtune.tuner.cli import main
 from gemmtune.tuner.nightly import job_file, night
+from gemmtune.tuner.search.ranker import Ranker
 from tests.tuner.scripted import ENVIRONMENT, InlineLink, ScriptedWorker
 
 JOB = """
@@ -19,12 +22,21 @@ m = [1, 16]
 """
 
 
+class UntrainedRanker(Ranker):
+    """Training takes most of a scripted night's time, and has tests of its own."""
+
+    def __init__(self, *arguments):
+        super().__init__([])
+
+    def learn(self, run):
+        pass
+
+
 class Site:
     """A folder with a job file in it, where nights are run."""
 
     def __init__(self, folder):
         self.folder, self.db, self.table = folder, folder / "gemmtune.db", folder / "table.json"
-        self.write(JOB)
 
     def write(self, text):
         (self.folder / "job.toml").write_text(text)
@@ -43,13 +55,31 @@ class Site:
         assert self.summary() == dataclasses.asdict(summary)
         return summary
 
-    def dry_run(self, **script):
-        return list(night.dry_run(self.job(), [InlineLink(self.worker(**script))]))
+    def dry_run(self, retry_failed=False, **script):
+        return list(night.dry_run(self.job(), [InlineLink(self.worker(**script))], retry_failed))
+
+    def command(self, *options):
+        """The exit status of `gemmtune nightly`."""
+        with pytest.raises(SystemExit) as stop:
+            main(["nightly", str(self.folder / "job.toml"), *options])
+        return stop.value.code
 
     def summary(self):
         return json.loads((self.folder / "summary.json").read_text())
 
 
 @pytest.fixture
-def site(tmp_path):
-    return Site(tmp_path)
+def site(tmp_path, monkeypatch):
+    monkeypatch.setattr(campaign, "trained_ranker", UntrainedRanker)
+    site = Site(tmp_path)
+    site.write(JOB)
+    return site
+
+
+@pytest.fixture
+def scripted_command(site, monkeypatch):
+    def run(*options, **script):
+        monkeypatch.setattr(night, "links_for", lambda job: [InlineLink(site.worker(**script))])
+        return site.command(*options)
+
+    return run

@@ -5,17 +5,19 @@ import pytest
 
 from gemmtune.db import best_config, measurements, store
 from gemmtune.db.connection import Database
+from gemmtune.db.measurement import Measurement
 from gemmtune.db.run import Run
 from gemmtune.kernels import table_file
+from gemmtune.kernels.ck.key import CkKey
 from gemmtune.kernels.int4.families.cpu import CpuInstance
-from gemmtune.kernels.problem import Config
+from gemmtune.kernels.problem import Config, Problem
+from gemmtune.kernels.table import Entry, Row, Timing
 from gemmtune.reports import export
-from gemmtune.tuner.cli import main
 from gemmtune.tuner.measure import supervisor
-from gemmtune.tuner.nightly import night
 from gemmtune.tuner.tuning import Tuner
-from tests.tuner.nightly.conftest import JOB
-from tests.tuner.scripted import InlineLink
+from tests.db.test_store import accept
+from tests.samples import MI300, environment
+from tests.tuner.nightly.conftest import JOB, Site
 
 
 def test_a_second_night_with_nothing_stale_starts_no_worker(site):
@@ -58,10 +60,12 @@ def test_a_spent_budget_leaves_the_least_used_for_the_next_night(site):
 
 
 def test_a_new_driver_changes_no_row_if_nothing_else_changed(site):
+    site.write(JOB.replace("trials = 4", "trials = 99"))
     first = site.night()
     before = site.table.read_text()
     assert len(site.night(driver="2").published) == 2
     assert {entry.environment.driver for entry in table_file.read(site.table)} == {"2"}
+    assert site.table.read_text() == before.replace('"driver": "1"', '"driver": "2"')
     assert export(db=site.db, run=first.run) == before
 
 
@@ -119,6 +123,15 @@ def test_a_failed_config_is_skipped_until_asked_for(site):
     assert tries_again(64)
 
 
+def test_retrying_failed_configs_tunes_their_keys_though_nothing_is_stale(site):
+    site.write(JOB.replace("trials = 4", "trials = 99"))
+    site.night(faults={"cpu-64x256x1024": "wrong result"})
+    assert site.dry_run() == []
+    assert "2 values of M: configs failed" in site.dry_run(retry_failed=True)[0]
+    assert len(site.night(retry_failed=True).published) == 2
+    assert site.dry_run(retry_failed=True) == []
+
+
 def test_running_out_of_memory_on_one_shape_blames_no_config_and_spares_the_others(site, monkeypatch):
     monkeypatch.setattr(supervisor, "BUSY_PAUSES_S", (0,))
     summary = site.night(faults={256: "out of memory"})
@@ -137,20 +150,73 @@ def test_a_night_that_died_before_the_gate_is_not_repeated(site, monkeypatch):
     assert (summary.tuned, len(summary.published)) == ([], 2)
 
 
-def test_exit_statuses_tell_the_outcomes_apart(site, monkeypatch):
-    statuses = []
-    for script in ({}, {"driver": "2", "slowdown": 2}, {"driver": "2", "bad_rows": True}):
-        monkeypatch.setattr(night, "links_for", lambda job, script=script: [InlineLink(site.worker(**script))])
-        with pytest.raises(SystemExit) as stop:
-            main(["nightly", str(site.folder / "job.toml")])
-        statuses.append((stop.value.code, site.summary()["status"]))
+@pytest.mark.parametrize(("fault", "tuned_again"), [("busy", 0), ("sticky error", 2)])
+def test_a_busy_device_at_the_gate_costs_no_tuning_but_a_crash_does(site, monkeypatch, fault, tuned_again):
+    monkeypatch.setattr(supervisor, "BUSY_PAUSES_S", (0,))
+    summary = site.night(faults={"verify": fault})
+    assert (summary.status, summary.published, site.table.exists()) == ("failure", [], False)
+    summary = site.night()
+    assert (len(summary.tuned), len(summary.published)) == (tuned_again, 2)
+
+
+def test_only_a_race_picks_a_winner_since_screening_times_another_way(site):
+    site.write(JOB.replace("trials = 4", "trials = 99"))
+    site.night(flattered="cpu-64x256x1024")
+    assert "cpu-64x256x1024" in set(measurements(site.db).query("stage == 'race'").instance)
+    best = best_config(1, 128, 1024, site.db)
+    assert (best.instance != "cpu-64x256x1024", 100 <= best.time_us < 151) == (True, True)
+
+
+def test_composable_kernels_entries_are_published_untouched(site):
+    site.write(JOB.replace(', "256x1024"', ""))
+    rows = (Row(1, None, Config("theirs", 2), "", Timing(16, 9.0, 9.0, 9.0, 0.0, 0.0)),)
+    theirs = [Entry(each, CkKey(128, 1024), rows) for each in (environment(MI300), site.worker().environment)]
+    accept(site.db, *theirs)
+    run = Run(Database(site.db))
+    for each in theirs:
+        failed = Measurement(Problem(each.key, 16), Config("broken"), "", "screen", failure="wrong result")
+        run.record(each.environment, [failed, Measurement(failed.problem, rows[0].config, "", "screen", (9.0,))])
+    assert len(site.dry_run(retry_failed=True)) == 1
+    summary = site.night()
+    assert (summary.status, len(summary.published)) == ("success", 1)
+    assert [each for each in table_file.read(site.table) if each.key.op == "ck"] == theirs
+
+
+def test_exit_statuses_tell_the_outcomes_apart(site, scripted_command):
+    scripts = ({}, {"driver": "2", "slowdown": 2}, {"driver": "2", "bad_rows": True})
+    statuses = [(scripted_command(**script), site.summary()["status"]) for script in scripts]
     assert statuses == [(0, "success"), (3, "regression"), (1, "failure")]
 
 
-def test_real_kernels_pass_through_two_workers_and_the_gate(site, where, capsys):
+def test_yesterdays_summary_does_not_outlive_a_missing_gpu(site, capsys):
+    site.night()
+    site.write('devices = "cuda:99"\n' + JOB)
+    assert (site.command(), site.summary()["status"]) == (2, "failure")
+    assert capsys.readouterr().err == f"gemmtune: {site.summary()['errors'][0]}\n"
+
+
+def test_a_blank_db_option_does_not_fall_back_on_the_jobs_database(site, scripted_command, capsys):
+    assert (scripted_command("--db", ""), site.db.exists()) == (2, False)  # An unset secret in CI gives this.
+    assert "not blank" in capsys.readouterr().err
+
+
+def test_a_dry_run_leaves_an_empty_database_empty(site, scripted_command, capsys):
+    site.db.touch()
+    assert (scripted_command("--dry-run"), site.db.read_bytes()) == (0, b"")
+    assert capsys.readouterr().out.count("not tuned yet") == 2
+
+
+def test_a_warning_is_one_line_and_is_given_once(site, scripted_command, capsys):
+    (site.folder / "seen.csv").write_text("M,N,K,B\n1,64,128,4\n")
+    site.write('[[tune]]\nsources = "seen.csv"\ndtype = ["fp16", "bf16"]')
+    assert scripted_command("--dry-run") == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"gemmtune: warning: {site.folder / 'seen.csv'}")
+
+
+def test_real_kernels_pass_through_two_workers_and_the_gate(tmp_path, where, capsys):
+    site = Site(tmp_path)
     site.write(f'devices = ["{where}", "{where}"]\n' + JOB.replace('csv = "table.csv"', 'report = "report.html"'))
-    with pytest.raises(SystemExit) as stop:
-        main(["nightly", str(site.folder / "job.toml")])
-    assert (stop.value.code, capsys.readouterr().out) == (0, "success: 2 tuned, 2 published, 0 values of M left\n")
+    assert (site.command(), capsys.readouterr().out) == (0, "success: 2 tuned, 2 published, 0 values of M left\n")
     assert len(json.loads(site.table.read_text())["entries"]) == 2
     assert "256" in (site.folder / "report.html").read_text()

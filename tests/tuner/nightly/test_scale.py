@@ -1,14 +1,17 @@
 """Several workers, in processes and on a real Ray cluster."""
 
 import os
+import signal
 import threading
 
 import pytest
 
 from gemmtune.db import best_config, measurements
+from gemmtune.db.connection import Database
+from gemmtune.kernels.errors import InputError
 from gemmtune.tuner.measure import fleet
 from gemmtune.tuner.measure.process_link import ProcessLink
-from tests.db.conftest import postgresql, postgresql_server  # noqa: F401
+from tests.db.conftest import PASSWORD, postgresql, postgresql_server  # noqa: F401
 from tests.samples import ROOT
 from tests.tuner.nightly.conftest import JOB
 from tests.tuner.scripted import InlineLink
@@ -27,7 +30,7 @@ def workers_by_shape(site):
 
 def test_two_workers_share_the_shapes_and_one_postgresql(site, postgresql):  # noqa: F811
     site.write(f'db = "{postgresql}"\n' + MANY)
-    worker = site.worker(pause_s=0.03)
+    worker = site.worker()
     assert len(site.night([ProcessLink(worker, worker.environment) for _ in range(2)]).published) == 8
     shares = workers_by_shape(site).values()
     assert {len(pids) for pids in shares} == {1}
@@ -35,11 +38,25 @@ def test_two_workers_share_the_shapes_and_one_postgresql(site, postgresql):  # n
     assert best_config(1, 64, 1024, postgresql).time_us
 
 
+def test_nothing_that_a_night_prints_or_writes_shows_the_password(site, postgresql, scripted_command, capfd):  # noqa: F811
+    site.write(JOB.replace('csv = "table.csv"', 'report = "report.html"').replace('"128x1024", ', ""))
+    assert scripted_command("--db", postgresql, "--dry-run") == 0
+    with pytest.raises(InputError, match="is empty"):  # The dry run made no table.
+        Database(postgresql)
+    assert scripted_command("--db", postgresql.replace("+psycopg", "")) == 0
+    written = [path.read_text() for path in site.folder.iterdir()]
+    assert scripted_command("--db", postgresql.replace("tuner:", "other:")) == 2
+    assert "other:***@127.0.0.1" in site.summary()["errors"][0]
+    assert scripted_command(postgresql) == 2  # --db was forgotten.
+    assert (site.folder / "report.html").exists()
+    assert PASSWORD not in "".join([*written, str(site.summary()), *capfd.readouterr()])
+
+
 def test_a_lost_workers_shape_goes_to_another(site):
     site.write(MANY)
     (site.folder / "lost").mkdir()
     (site.folder / "lost" / "no more starts").touch()
-    lost, good = site.worker(), site.worker(pause_s=0.01)
+    lost, good = site.worker(), site.worker()
     lost.folder = site.folder / "lost"
     assert len(site.night([ProcessLink(lost, lost.environment), InlineLink(good)]).published) == 8
     summary = site.night([ProcessLink(lost, site.worker(driver="2").environment)])
@@ -74,25 +91,30 @@ def cluster(tmp_path, monkeypatch):
         cluster.shutdown()
 
 
-def test_a_ray_cluster_carries_on_through_a_crash_and_a_dead_node(site, cluster):
+def test_a_ray_cluster_carries_on_through_a_crash_and_a_dead_node(site, cluster, caplog):
     from gemmtune.tuner.measure import ray_link
 
     site.write(MANY)
-    worker = site.worker(pause_s=0.1, faults={320: "segfault once"})
+    worker = site.worker(faults={320: "segfault once"})
 
     def kill_a_node():
-        wait_until(lambda: len(workers_by_shape(site)) >= 2)
-        cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=True)
+        try:
+            wait_until(lambda: len(workers_by_shape(site)) >= 2)
+            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=True)
+        finally:
+            hold.unlink()
 
+    (hold := site.folder / "hold").touch()  # Keeps both workers in their first shape until then.
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     killer = threading.Thread(target=kill_a_node)
     killer.start()
     summary = site.night(ray_link.connect(cluster.address, worker))
     killer.join()
     assert (summary.status, len(summary.published)) == ("success", 8)
     assert worker.logged("spent")
+    assert "A worker is lost" in caplog.text
+    assert signal.getsignal(signal.SIGTERM) is on_sigterm
     assert measurements(site.db).failure.isna().all()
 
     site.write(f'ray = "{cluster.address}"\n' + JOB)  # Now real kernels, on the node that is left.
-    from gemmtune.tuner.nightly import night
-
-    assert len(site.night(night.links_for(site.job())).published) == 2
+    assert (site.command(), len(site.summary()["published"])) == (0, 2)

@@ -1,0 +1,15 @@
+"""Imported by the process that nights are forked from, so that none of them pays for imports and first uses."""
+
+import gc
+import tempfile
+from pathlib import Path
+
+from gemmtune.tuner import campaign
+from tests.tuner.nightly.conftest import JOB, Site, UntrainedRanker
+
+campaign.trained_ranker = UntrainedRanker
+with tempfile.TemporaryDirectory() as folder:
+    site = Site(Path(folder))
+    site.write(JOB)
+    site.night()
+gc.freeze()  # A collection in a child would copy every page.
