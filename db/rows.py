@@ -9,10 +9,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from gemmtune.db import schema
-from gemmtune.kernels.problem import Device, Environment, Key
+from gemmtune.kernels.problem import Config, Device, Environment, Key
 from gemmtune.kernels.registry import KEY_TYPES, make_key
-from gemmtune.kernels.table import Entry
-from gemmtune.kernels.table_file import row_from_fields
+from gemmtune.kernels.table import Entry, Row, Timing
 
 # The columns that `with_context` adds.
 CONTEXT = (
@@ -25,6 +24,14 @@ CONTEXT = (
 
 def with_context(table: sa.Table) -> sa.Join:
     return table.join(schema.keys).join(schema.environments).join(schema.devices)
+
+
+_ROW_COLUMNS = ("m_min", "m_max", "instance", "kbatch", "source", *Timing.__match_args__)
+_ENTRY_ROWS = (
+    sa.select(*schema.selection_rows.c[*_ROW_COLUMNS, "selection_id"], *CONTEXT)
+    .select_from(with_context(schema.selections).join(schema.selection_rows))
+    .order_by(*schema.selection_rows.c["selection_id", "m_min"])
+)
 
 
 def device_of(row: sa.Row[Any]) -> Device:
@@ -41,19 +48,19 @@ def key_of(row: sa.Row[Any]) -> Key:
 
 def entries(connection: sa.Connection, selection_ids: sa.Select[Any] | list[int]) -> dict[int, Entry]:
     """These selections by id, less those of operations that a later release added."""
-    rows = schema.selection_rows
-    found = connection.execute(
-        sa.select(rows, *CONTEXT)
-        .select_from(with_context(schema.selections).join(rows))
-        .where(rows.c.selection_id.in_(selection_ids))
-        .order_by(rows.c.selection_id, rows.c.m_min)
-    )
+    found = connection.execute(_ENTRY_ROWS.where(schema.selection_rows.c.selection_id.in_(selection_ids))).all()
     groups = {number: list(group) for number, group in itertools.groupby(found, lambda row: row.selection_id)}
     return {
-        number: Entry(environment_of(group[0]), key_of(group[0]), tuple(row_from_fields(r._asdict()) for r in group))
+        number: Entry(environment_of(group[0]), key_of(group[0]), tuple(map(_row_of, group)))
         for number, group in groups.items()
         if group[0].op in KEY_TYPES
     }
+
+
+def _row_of(row: sa.Row[Any]) -> Row:
+    """By position, since reading columns by name takes most of a query's time."""
+    m_min, m_max, instance, kbatch, source, *timing = row[: len(_ROW_COLUMNS)]
+    return Row(m_min, m_max, Config(instance, kbatch), source, None if timing[0] is None else Timing(*timing))
 
 
 def key_columns(key: Key) -> dict[str, object]:

@@ -51,7 +51,7 @@ def row_fields(row: Row) -> dict[str, Any]:
     return {"m_min": row.m_min, "m_max": row.m_max, **dataclasses.asdict(row.config), "source": row.source, **timing}
 
 
-def row_from_fields(fields: Mapping[str, Any]) -> Row:
+def _row_from_fields(fields: Mapping[str, Any]) -> Row:
     m_max = None if fields.get("m_max") is None else _get(fields, "m_max", int)
     timing = None if fields.get("time_us") is None else _build(Timing, fields)
     source = _get(fields, "source", str) if "source" in fields else ""
@@ -108,7 +108,7 @@ def _parse_entry(fields: Mapping[str, Any]) -> Entry:
 
 def _parse_row(fields: Mapping[str, Any], number: int) -> Row:
     try:
-        return row_from_fields(fields)
+        return _row_from_fields(fields)
     except InputError as error:
         raise InputError(f"row {number}: {error}") from None
 
