@@ -17,7 +17,7 @@ from gemmtune.reports import history, wording
 from gemmtune.reports.page.findings import Shape
 
 BLUE, ORANGE, INK, GREY, RULE = "#1f66c1", "#d9730d", "#1c2430", "#667085", "#e6e9ee"
-# A KBatch has one colour on every chart. Those past the last share it.
+# A KBatch up to their number has one colour on every chart. Larger ones take those that a chart leaves free.
 KBATCH_COLOURS = (BLUE, ORANGE, "#12917a", "#c2407e", "#7c5cc4", "#45aee0", "#8a6d3b", INK, "#98a2b3")
 LONGEST_LABEL = 36
 STYLE = {
@@ -90,7 +90,8 @@ def _times(axes: Axes, shape: Shape, limits: tuple[int, int]) -> None:
     ms = [at.measured_m for at in timings]
     axes.set_yscale("log")
     axes.plot(ms, [at.time_us for at in timings], "o-", color=BLUE, label="chosen", zorder=4)
-    axes.plot(ms, [at.fallback_us for at in timings], "o-", color=ORANGE, lw=1, ms=1.8, label="fallback", zorder=3)
+    if fallback := {at.measured_m: at.fallback_us for at in history.against_fallback(shape.entry)}:
+        axes.plot(list(fallback), list(fallback.values()), "o-", color=ORANGE, lw=1, ms=1.8, label="fallback", zorder=3)
     if roof := shape.roofline:
         # With no memory roof, the line would fall towards nothing at small M.
         first = limits[0] if roof.bytes_per_us else ms[0]
@@ -106,9 +107,9 @@ def _times(axes: Axes, shape: Shape, limits: tuple[int, int]) -> None:
 
 def _gains(axes: Axes, shape: Shape) -> None:
     if not (gains := shape.gains):
-        _say(axes, "No row was measured")
+        _say(axes, "The fallback was not measured" if history.timings(shape.entry) else "No row was measured")
         return
-    ms = [at.measured_m for at in history.timings(shape.entry)]
+    ms = [at.measured_m for at in history.against_fallback(shape.entry)]
     axes.vlines(ms, 1, gains, color=BLUE, lw=1.2)
     axes.plot(ms, gains, "o", color=BLUE)
     _ratio_axis(axes, gains)
@@ -119,7 +120,8 @@ def _trend(axes: Axes, shape: Shape) -> None:
     drifts = {x: found for x, night in enumerate(nights) if (found := history.drift(night.entry, shape.entry))}
     if len(drifts) < 2:
         axes.set_xticks([])
-        _say(axes, "No earlier night measured the same M" if nights[1:] else "One night so far")
+        lack = "No earlier night measured the same M" if drifts else "No anchor was measured"
+        _say(axes, lack if nights[1:] else "One night so far")
         return
     lows, highs = [each.low for each in drifts.values()], [each.high for each in drifts.values()]
     axes.vlines(list(drifts), lows, highs, color=BLUE, alpha=0.22, lw=min(7, 220 / len(nights)))
@@ -139,8 +141,7 @@ def _choices(axes: Axes, entry: Entry, limits: tuple[int, int]) -> None:
     height = max(len(lanes), 12)
     size = min(7.5, 340 / height)  # in points, so that the labels never touch
     legend = []
-    for kbatch in sorted({row.config.kbatch for row in entry.rows}):
-        colour = KBATCH_COLOURS[min(kbatch, len(KBATCH_COLOURS)) - 1]
+    for kbatch, colour in _kbatch_colours(sorted({row.config.kbatch for row in entry.rows})).items():
         legend.append(Line2D([], [], color=colour, lw=6, solid_capstyle="butt", label=str(kbatch)))
         for measured in (True, False):
             if rows := [row for row in entry.rows if (row.config.kbatch, bool(row.timing)) == (kbatch, measured)]:
@@ -155,6 +156,12 @@ def _choices(axes: Axes, entry: Entry, limits: tuple[int, int]) -> None:
         axes.text(-0.015, lane, _label(name), transform=beside, size=size, ha="right", va="center_baseline")
     axes.set_ylim(height - 0.4, -0.6)
     axes.legend(handles=legend, title="KBatch", loc="lower left", handlelength=1.2, frameon=True, edgecolor=RULE)
+
+
+def _kbatch_colours(kbatches: Sequence[int]) -> dict[int, str]:
+    fixed = dict(enumerate(KBATCH_COLOURS, 1))
+    free = [colour for kbatch, colour in fixed.items() if kbatch not in kbatches]
+    return {kbatch: fixed.get(kbatch) or (free.pop() if free else KBATCH_COLOURS[-1]) for kbatch in kbatches}
 
 
 def _label(instance: str) -> str:

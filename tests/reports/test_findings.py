@@ -3,7 +3,7 @@ import pytest
 from gemmtune.db.connection import Database
 from gemmtune.db.run import Run
 from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.int4.workload import MEMORY_BOUND_M
+from gemmtune.kernels.workload import MEMORY_BOUND_M
 from gemmtune.reports.history import drift
 from gemmtune.reports.page.findings import gather
 from gemmtune.reports.page.roofline import roofline
@@ -29,6 +29,15 @@ def test_the_roofline_tells_the_anchors_apart_where_the_workload_does():
 
 def test_a_dense_matmul_that_waits_for_memory_sets_no_roof():
     assert roofline(measured(timing(16, 15, 13), timing(128, 26, 50))).time_us(128) < 26
+
+
+def test_rows_that_are_shared_among_many_weights_set_no_compute_roof_until_they_fill_the_device():
+    class Experts(Int4Key):
+        def weight_bytes(self):
+            return 64 * super().weight_bytes()
+
+    assert roofline(measured(timing(1024, 90, 100), key=Experts(512, 512))) is None
+    assert roofline(measured(timing(16384, 90, 100), key=Experts(512, 512))).time_us(16384) == pytest.approx(100)
 
 
 def test_nights_compare_by_the_ratio_to_the_anchor_at_equal_m():

@@ -12,7 +12,7 @@ import typer
 
 from gemmtune.db.connection import hide_passwords
 from gemmtune.kernels.errors import CompileError, InputError, NotTunedError, TuningError
-from gemmtune.tuner.cli import measuring, nightly, querying, reporting, shapes
+from gemmtune.tuner.cli import ck, measuring, nightly, querying, reporting, shapes
 
 app = typer.Typer(
     help="Tunes quantized GEMM kernels, and exports the tables that their dispatcher reads.",
@@ -34,6 +34,7 @@ for command in (
     querying.merge,
 ):
     app.command()(command)
+app.add_typer(ck.app)
 
 
 @app.callback()

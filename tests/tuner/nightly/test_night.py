@@ -9,7 +9,7 @@ from gemmtune.db.measurement import Measurement
 from gemmtune.db.run import Run
 from gemmtune.kernels import table_file
 from gemmtune.kernels.ck.key import CkKey
-from gemmtune.kernels.int4.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu import CpuInstance
 from gemmtune.kernels.problem import Config, Problem
 from gemmtune.kernels.table import Entry, Row, Timing
 from gemmtune.reports import export
