@@ -2,9 +2,11 @@
 
 import functools
 import signal
+import socket
 import threading
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
 
@@ -13,12 +15,15 @@ from gemmtune.kernels.problem import Environment
 from gemmtune.tuner.measure.link import START_DEADLINE_S, DeviceBusy, Fault, Host, await_start, unpack
 from gemmtune.tuner.measure.worker import Worker
 
+CONNECT_DEADLINE_S = 30
+
 
 def connect(address: str, make_worker: Callable[[], Worker]) -> list["RayLink"]:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
+        _knock(address)
         ray.init(address, ignore_reinit_error=True, logging_level="error", log_to_driver=False)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from None
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray installs its own, with another exit status.
@@ -29,6 +34,13 @@ def connect(address: str, make_worker: Callable[[], Worker]) -> list["RayLink"]:
     if not links:
         raise InputError(f"the Ray cluster at {address} has no GPU")
     return links
+
+
+def _knock(address: str) -> None:
+    """Ray itself goes on trying a port where nobody listens for many minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.hostname and parts.port:
+        socket.create_connection((parts.hostname, parts.port), CONNECT_DEADLINE_S).close()
 
 
 class RayLink:

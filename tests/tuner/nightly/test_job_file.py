@@ -1,13 +1,11 @@
-import sys
-from dataclasses import dataclass
-from typing import ClassVar
-
 import pytest
 
-from gemmtune.kernels import registry, table_file
+from gemmtune.kernels import table_file
+from gemmtune.kernels.batched.key import BatchedKey
 from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4 import operation
-from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.grouped.key import GroupedKey
+from gemmtune.kernels.int4x4.key import Int4x4Key
+from gemmtune.kernels.int8.key import Int8Key
 from gemmtune.tuner.nightly import job_file
 from tests.samples import ROOT
 from tests.tuner.nightly.conftest import JOB
@@ -29,20 +27,22 @@ def test_a_file_from_windows_reads_the_same(site):
     assert site.job() == clean
 
 
-@dataclass(frozen=True)
-class StackedKey(Int4Key):
-    op: ClassVar[str] = "stacked"
-    batch: int = 1
-    layout: str = "tn"
-
-
-def test_any_registered_operation_can_be_named_with_its_own_and_inherited_fields(site, monkeypatch):
-    monkeypatch.setitem(registry.KEY_TYPES, "stacked", StackedKey)
-    monkeypatch.setitem(sys.modules, "gemmtune.kernels.stacked.operation", operation)
-    site.write('[[tune]]\nop = "stacked"\nshapes = "64x128"\nm = 1\nbatch = [2, 4]\nlayout = "nn"\ndtype = "bf16"')
+@pytest.mark.parametrize(
+    ("lines", "keys"),
+    [
+        ('op = "int4x4"', [Int4x4Key(64, 128)]),
+        ('op = "int8"\ndtype = "bf16"', [Int8Key(64, 128, dtype="bf16")]),  # an inherited field
+        ('op = "grouped"\nexperts = 8\nbits = 16', [GroupedKey(64, 128, bits=16, experts=8)]),
+        ('op = "batched"\nbatch = [2, 4]', [BatchedKey(64, 128, batch=2), BatchedKey(64, 128, batch=4)]),
+    ],
+)
+def test_any_operation_can_be_named_with_its_keys_fields(site, lines, keys):
+    site.write(f'[[tune]]\nshapes = "64x128"\nm = 1\n{lines}')
     assert site.night().status == "success"
-    keys = [StackedKey(64, 128, "bf16", batch=batch, layout="nn") for batch in (2, 4)]
     assert [entry.key for entry in table_file.read(site.table)] == keys
+
+
+def test_another_operations_field_is_refused(site):
     site.write(JOB + "batch = 2")
     with pytest.raises(InputError, match="no key 'batch'"):
         site.job()

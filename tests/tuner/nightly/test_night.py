@@ -168,7 +168,7 @@ def test_only_a_race_picks_a_winner_since_screening_times_another_way(site):
 
 
 def test_composable_kernels_entries_are_published_untouched(site):
-    site.write(JOB.replace(', "256x1024"', ""))
+    site.write(JOB.replace(', "256x1024"', "").replace("[output]", '[output]\nreport = "report.html"'))
     rows = (Row(1, None, Config("theirs", 2), "", Timing(16, 9.0, 9.0, 9.0, 0.0, 0.0)),)
     theirs = [Entry(each, CkKey(128, 1024), rows) for each in (environment(MI300), site.worker().environment)]
     accept(site.db, *theirs)
@@ -180,6 +180,7 @@ def test_composable_kernels_entries_are_published_untouched(site):
     summary = site.night()
     assert (summary.status, len(summary.published)) == ("success", 1)
     assert [each for each in table_file.read(site.table) if each.key.op == "ck"] == theirs
+    assert "theirs" in (site.folder / "report.html").read_text()
 
 
 def test_exit_statuses_tell_the_outcomes_apart(site, scripted_command):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 
 import pytest
@@ -70,15 +71,20 @@ def test_a_device_is_tuned_in_the_environment_that_most_of_its_kind_have(site):
 
 
 @pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    """Two nodes on loopback that each claim one GPU."""
+def ray(tmp_path, monkeypatch):
+    """Kept to loopback."""
     # Ray's head asks cloud metadata services where it runs, even with statistics off, unless it finds this file.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     offline = {"HOME": tmp_path, "RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
     for name, value in offline.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    ray = pytest.importorskip("ray")
+    return pytest.importorskip("ray")
+
+
+@pytest.fixture
+def cluster(ray):
+    """Two nodes on loopback that each claim one GPU."""
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 0, "num_gpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
@@ -118,3 +124,13 @@ def test_a_ray_cluster_carries_on_through_a_crash_and_a_dead_node(site, cluster,
 
     site.write(f'ray = "{cluster.address}"\n' + JOB)  # Now real kernels, on the node that is left.
     assert (site.command(), len(site.summary()["published"])) == (0, 2)
+
+
+def test_a_ray_cluster_that_is_down_gets_one_line_and_a_summary(site, ray, capsys):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        site.write(f'ray = "127.0.0.1:{closed.getsockname()[1]}"\n' + JOB)
+        assert (site.command(), site.summary()["status"]) == (2, "failure")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "cannot reach a Ray cluster" in line
+    assert "refused" in line
