@@ -119,9 +119,9 @@ def test_a_failure_stands_until_the_config_succeeds(location):
         lambda url: url.replace(f":{PASSWORD}", "") + f"?password={PASSWORD}",
     ],
 )
-def test_no_message_shows_the_password(postgresql, spoil):
+def test_no_message_shows_the_password(postgresql_server, spoil):
     with pytest.raises(InputError) as error:
-        Database(spoil(postgresql))
+        Database(spoil(f"{postgresql_server}/postgres"))
     assert PASSWORD not in str(error.value)
 
 
@@ -135,3 +135,9 @@ def test_no_message_shows_the_password(postgresql, spoil):
 )
 def test_a_url_in_the_wrong_place_loses_only_its_password(message, shown):
     assert hide_passwords(message) == shown
+
+
+def test_the_password_may_come_from_the_environment(postgresql, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", PASSWORD)
+    accept(url := postgresql.replace(f":{PASSWORD}", ""), entry())
+    assert best_config(1, 8192, 8192, url).config == SMALL
