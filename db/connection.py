@@ -61,7 +61,7 @@ class Database:
         if path and not create and not path.exists():
             raise FileNotFoundError(f"there is no database {self.name}; `gemmtune tune` makes one")
         if path and create and not os.access(path.parent, os.W_OK | os.X_OK):  # SQLite keeps its journal there.
-            raise InputError(f"the folder of the database {self.name} does not exist or cannot be written")
+            raise InputError(f"cannot use the database {self.name}: its folder does not exist or cannot be written")
         self._password = url.password
         try:
             self._engine = _engine(url)

@@ -179,7 +179,8 @@ def test_a_read_only_folder_is_refused_before_any_work(site, start, old, new, ca
             path.chmod(0o777)
         assert status_of(start(without_privileges)) == 2
         (line,) = start.errors.read_text().splitlines()
-        assert f"the folder of {cause} {folder}/locked/" in line
+        assert f"{cause} {folder}/locked/" in line
+        assert line.endswith("cannot be written")
         assert not site.worker().logged("starts")
 
 
