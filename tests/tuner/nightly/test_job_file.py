@@ -1,6 +1,11 @@
 import pytest
 
+from gemmtune.kernels import table_file
+from gemmtune.kernels.batched.key import BatchedKey
 from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.grouped.key import GroupedKey
+from gemmtune.kernels.int4x4.key import Int4x4Key
+from gemmtune.kernels.int8.key import Int8Key
 from gemmtune.tuner.nightly import job_file
 from tests.samples import ROOT
 from tests.tuner.nightly.conftest import JOB
@@ -20,6 +25,44 @@ def test_a_file_from_windows_reads_the_same(site):
     clean = site.job()
     (site.folder / "job.toml").write_text(JOB, "utf-8-sig", newline="\r\n")
     assert site.job() == clean
+
+
+@pytest.mark.parametrize(
+    ("lines", "keys"),
+    [
+        ('op = "int4x4"', [Int4x4Key(64, 128)]),
+        ('op = "int8"\ndtype = "bf16"', [Int8Key(64, 128, dtype="bf16")]),  # an inherited field
+        ('op = "grouped"\nexperts = 8\nbits = 16', [GroupedKey(64, 128, bits=16, experts=8)]),
+        ('op = "batched"\nbatch = [2, 4]', [BatchedKey(64, 128, batch=2), BatchedKey(64, 128, batch=4)]),
+    ],
+)
+def test_any_operation_can_be_named_with_its_keys_fields(site, lines, keys):
+    site.write(f'[[tune]]\nshapes = "64x128"\nm = 1\n{lines}')
+    assert site.night().status == "success"
+    assert [entry.key for entry in table_file.read(site.table)] == keys
+
+
+def test_another_operations_field_is_refused(site):
+    site.write(JOB + "batch = 2")
+    with pytest.raises(InputError, match="no key 'batch'"):
+        site.job()
+
+
+def test_no_path_depends_on_where_cron_starts(site, monkeypatch, tmp_path_factory):
+    monkeypatch.chdir(elsewhere := tmp_path_factory.mktemp("home"))
+    site.write('db = "sqlite:///own.db"\n' + JOB)
+    assert site.job().db == site.folder / "own.db"
+    (elsewhere / "seen.csv").write_text("M,N,K\n7,64,128\n")
+    site.write('[[tune]]\nsources = "seen.csv"')
+    with pytest.raises(InputError, match="cannot read"):
+        site.job()
+
+
+def test_an_output_may_not_replace_a_source(site):
+    (site.folder / "table.csv").write_text("M,N,K\n7,64,128\n")
+    site.write(JOB + '[[tune]]\nsources = "table.csv"')
+    with pytest.raises(InputError, match="csv would overwrite"):
+        site.job()
 
 
 def test_the_example_is_valid():
@@ -46,7 +89,17 @@ def test_the_example_is_valid():
         ("m = [1, 16]", "m = []", "m is an empty list"),
         ("m = [1, 16]", 'dtype = "fp8"', "fp16 or bf16"),
         ("m = [1, 16]", "tp = 2", "only to a model"),
-        ("m = [1, 16]", "time_budget = 9", "no key 'time_budget'"),
+        ("m = [1, 16]", "time_budget = 9", "no key 'time_budget'; move it above the first section"),
+        ("m = [1, 16]", 'op = "fp3"', "no operation 'fp3'"),
+        ("m = [1, 16]", 'op = "ck"', "use `gemmtune ck`"),
+        ("trials = 4", 'ray = ""', "ray is blank"),
+        ("trials = 4", 'db = ":memory:"', "not in memory"),
+        ("trials = 4", "time_budget = 01:00:00", "must be a number, not a date or time"),
+        ("trials = 4", "trials = " + "9" * 5000, "not TOML"),
+        ("trials = 4", "trials = " + "[" * 5000, "not TOML"),
+        ("table.csv", r"out\table.csv", "csv holds a control character"),
+        ("table.csv", "~no-such-user/table.csv", "does not exist"),
+        ("table.csv", "job.toml", "which the job reads"),
         ("128x1024", "128", "a shape is NxK"),
         ("trials = 4", "#" * (1 << 20), "at most 1024 KB"),
     ],
