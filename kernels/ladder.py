@@ -1,17 +1,13 @@
 """The values of M that are tuned.
 
 Time is a staircase in M, with a step wherever an M tile fills. The rungs are the tops of those steps up to 256, and
-eight to an octave above.
+eight to an octave above. Below the smallest tile, 2 and 4 are for experts, where each row may bring new weights.
 """
 
 import bisect
 
 LADDER = (
-    1,
-    8,
-    16,
-    24,
-    32,
+    *(1, 2, 4, 8, 16, 24, 32),
     *range(48, 257, 16),
     *(eighths << shift for shift in range(5, 10) for eighths in range(9, 17)),
 )

@@ -24,8 +24,11 @@ struct Stage {
 };
 
 DEVICE void copy_tile(u32 target, const char* packed) {
-  share_chunks<TILE_BYTES / CHUNK_BYTES>(
-      [&](u32 i) { copy_async(target + i * CHUNK_BYTES, packed + i * CHUNK_BYTES); });
+  constexpr int BYTES_AT_ONCE = THREADS * CHUNK_BYTES;
+  UNROLL for (int base = 0; base < TILE_BYTES; base += BYTES_AT_ONCE) {
+    const u32 offset = base + threadIdx.x * CHUNK_BYTES;
+    if (base + BYTES_AT_ONCE <= TILE_BYTES || offset < TILE_BYTES) copy_async(target + offset, packed + offset);
+  }
 }
 
 DEVICE void load(const Matrix& x, const Weights& w, const Segment& segment, int step, Stage stage) {

@@ -11,14 +11,6 @@ struct Matrix {
   int lines;
 };
 
-// Calls `copy` on this thread's share of COUNT chunks.
-template <int COUNT, typename Copy>
-DEVICE void share_chunks(Copy copy) {
-  UNROLL for (int base = 0; base < COUNT; base += THREADS) {
-    if (base + THREADS <= COUNT || base + threadIdx.x < COUNT) copy(base + threadIdx.x);
-  }
-}
-
 // ROWS rows by DEPTH values of K. The matrix's lines are its rows, or, if TRANSPOSED, one for each value of K.
 template <int ROWS, int DEPTH, bool TRANSPOSED>
 struct Panel {
@@ -28,17 +20,18 @@ struct Panel {
 
   u32 memory;
 
-  // Every thread helps. Whatever lies outside the matrix arrives as zeros.
+  // Every thread helps. Whatever lies outside the matrix arrives as zeros, and its address is not read.
   DEVICE void fill(const Matrix& from, int row, int k) const {
-    const u32 chunk = threadIdx.x % CHUNKS;
+    constexpr int LINES_AT_ONCE = THREADS / CHUNKS;
+    const u32 chunk = threadIdx.x % CHUNKS, own = threadIdx.x / CHUNKS;
+    const int first = (TRANSPOSED ? k : row) + own, lines_left = from.lines - first;
     const i64 offset = (i64)(TRANSPOSED ? row : k) * 2 + chunk * CHUNK_BYTES;
     const int bytes = max(0ll, min((i64)CHUNK_BYTES, from.line_bytes - offset));
-    const char* start = from.values + (bytes ? offset : 0);
-    share_chunks<LINES * CHUNKS>([&](u32 i) {
-      const int line = (TRANSPOSED ? k : row) + i / CHUNKS;
-      const char* source = start + min(line, from.lines - 1) * from.stride;
-      copy_async_padded(at(i / CHUNKS, chunk), source, line < from.lines ? bytes : 0);
-    });
+    const char* source = from.values + first * from.stride + offset;
+    UNROLL for (int line = 0; line < LINES; line += LINES_AT_ONCE, source += LINES_AT_ONCE * from.stride) {
+      if (line + LINES_AT_ONCE <= LINES || line + own < LINES)
+        copy_async_padded(at(line + own, chunk), source, line < lines_left ? bytes : 0);
+    }
   }
 
   // Four 8x8 matrices. Lanes 8i to 8i + 7 give the place of matrix i, counted in eights.

@@ -102,7 +102,8 @@ const char* run(void (*kernel)(const void*), const void* argument, Index grid, i
   for (const u32 number : order) {
     blocks.clear();
     for (u32 block = number * cluster; block < (number + 1) * cluster; block++)  // Shared memory starts as NaN.
-      blocks.push_back({{block % grid.x, block / grid.x}, std::vector<char>(shared, -1), std::vector<Warp>(threads / 32)});
+      blocks.push_back(
+          {{block % grid.x, block / grid.x}, std::vector<char>(shared, -1), std::vector<Warp>(threads / 32)});
     own_cluster = blocks[0].index.x / cluster, still_to_meet = threads * cluster;
     std::vector<Thread> all(threads * cluster);
     while (std::any_of(all.begin(), all.end(), [](const Thread& each) { return !each.done; })) {

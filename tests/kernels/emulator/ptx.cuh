@@ -19,15 +19,25 @@ using float4 = Four<float>;
 using int4 = Four<int>;
 
 template <typename T>
-T min(T a, T b) { return a < b ? a : b; }
+T min(T a, T b) {
+  return a < b ? a : b;
+}
 template <typename T>
-T max(T a, T b) { return a < b ? b : a; }
+T max(T a, T b) {
+  return a < b ? b : a;
+}
 template <typename T>
-T __ldg(const T* from) { return *from; }
+T __ldg(const T* from) {
+  return *from;
+}
 template <typename T>
-T __ldcg(const T* from) { return *from; }
+T __ldcg(const T* from) {
+  return *from;
+}
 template <typename T>
-void __stcg(T* to, T v) { *to = v; }
+void __stcg(T* to, T v) {
+  *to = v;
+}
 
 constexpr u32 ALL_LANES = 0xffffffff, PAIR_SIGNS = 0x80008000;
 
@@ -35,7 +45,9 @@ inline int lane_id() { return threadIdx.x % 32; }
 inline int warp_id() { return threadIdx.x / 32; }
 inline void __syncthreads() { machine::meet(0, THREADS, true); }
 inline void __syncwarp() { machine::exchange(&threadIdx, 4); }
-inline u32 __shfl_up_sync(u32, u32 v, int by) { return machine::exchange(&v, 4)[lane_id() - (lane_id() < by ? 0 : by)][0]; }
+inline u32 __shfl_up_sync(u32, u32 v, int by) {
+  return machine::exchange(&v, 4)[lane_id() - (lane_id() < by ? 0 : by)][0];
+}
 inline bool __all_sync(u32, u32 v) {
   const machine::Offer* all = machine::exchange(&v, 4);
   for (int lane = 0; lane < 32; lane++) v &= all[lane][0];

@@ -6,7 +6,9 @@ inline void copy_async_padded(u32 target, const void* source, int bytes) { machi
 inline void copy_async(u32 target, const void* source) { machine::copy_later(target, source, 16); }
 inline void commit_copies() { machine::commit(); }
 template <int PENDING>
-void wait_copies() { machine::complete(PENDING); }
+void wait_copies() {
+  machine::complete(PENDING);
+}
 
 inline void load_matrices(u32 address, u32 (&v)[4]) {
   const machine::Offer* rows = machine::exchange(machine::shared(address, 16), 16);

@@ -8,9 +8,13 @@ struct alignas(64) TensorMap {
 
 inline bool elect_one() { return lane_id() == 0; }
 template <int ID, int COUNT>
-void threads_arrive() { machine::meet(ID, COUNT, false); }
+void threads_arrive() {
+  machine::meet(ID, COUNT, false);
+}
 template <int ID, int COUNT>
-void threads_sync() { machine::meet(ID, COUNT, true); }
+void threads_sync() {
+  machine::meet(ID, COUNT, true);
+}
 
 struct Barrier {
   u32 address;
@@ -34,7 +38,8 @@ inline void copy_box(u32 target, const TensorMap& map, int column, int row, Barr
   for (int i = 0; i < map.box_rows * 64; i++) {
     const i64 line = row + i / 64, offset = (column + i % 64) * 2;
     const bool inside = line < map.rows && offset < map.row_bytes;
-    *(u16*)machine::shared(machine::swizzled(target + i * 2), 2) = inside ? *(u16*)(map.address + line * map.stride + offset) : 0;
+    *(u16*)machine::shared(machine::swizzled(target + i * 2), 2) =
+        inside ? *(u16*)(map.address + line * map.stride + offset) : 0;
   }
   done.receive(map.box_rows * 128);
 }
@@ -58,7 +63,9 @@ inline u64 swizzled_operand(u32 address) { return address / 16; }
 inline void wgmma_fence() {}
 inline void wgmma_commit() { machine::commit(); }
 template <int PENDING>
-void wgmma_wait() { machine::complete(PENDING), __syncwarp(); }
+void wgmma_wait() {
+  machine::complete(PENDING), __syncwarp();
+}
 inline void wgmma(float (&d)[BLOCK_M / 2], const u32 (&a)[4], u64 b) {
   machine::multiply_later(d, BLOCK_M, machine::exchange(a, 16), b * 16, BF16);
 }
