@@ -11,8 +11,8 @@ def listed(tiers):
 
 
 def test_one_m_is_tuned_for_each_step_that_has_traffic():
-    demands = [Demand(SMALL, m) for m in (1, 3, 5, 17, 23, 9000, 20000)]
-    assert listed(plan.tiers(plan.cells(demands), has_budget=False)) == [[(SMALL, [1, 5, 23, 20000])]]
+    demands = [Demand(SMALL, m) for m in (1, 5, 7, 17, 23, 9000, 20000)]
+    assert listed(plan.tiers(plan.cells(demands), has_budget=False)) == [[(SMALL, [1, 7, 23, 20000])]]
 
 
 def test_a_shape_without_m_gets_the_ladder_and_a_list_overrides_all():

@@ -208,11 +208,11 @@ def test_a_dry_run_leaves_an_empty_database_empty(site, scripted_command, capsys
 
 
 def test_a_warning_is_one_line_and_is_given_once(site, scripted_command, capsys):
-    (site.folder / "seen.csv").write_text("M,N,K,B\n1,64,128,4\n")
-    site.write('[[tune]]\nsources = "seen.csv"\ndtype = ["fp16", "bf16"]')
+    (site.folder / "seen.log").write_text("hipblaslt-bench -m 64 -n 1 -k 77\nhipblaslt-bench -m 64 -n 1 -k 128")
+    site.write('[[tune]]\nsources = "seen.log"\ndtype = ["fp16", "bf16"]')
     assert scripted_command("--dry-run") == 0
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith(f"gemmtune: warning: {site.folder / 'seen.csv'}")
+    assert line.startswith(f"gemmtune: warning: {site.folder / 'seen.log'}")
 
 
 def test_real_kernels_pass_through_two_workers_and_the_gate(tmp_path, where, capsys):
