@@ -36,7 +36,7 @@ def why_not(config: Config, key: Key, device: Device) -> str | None:
         return f"there is no {key.op} instance of that name"
     if instance.family not in families(key.op, device):
         return f"the {instance.family} family does not run on {device.name}"
-    if not 1 <= config.kbatch <= instance.kbatches[-1]:
+    if config.kbatch not in range(1, instance.kbatches[-1] + 1):
         return f"its KBatch must be from 1 to {instance.kbatches[-1]}"
     return instance.why_not(key, device)
 

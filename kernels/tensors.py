@@ -1,8 +1,7 @@
 """Checks the tensors that callers pass, and lays them out as kernels need."""
 
-from collections.abc import Iterable
-
 import torch
+from torch._C import _len_torch_dispatch_stack as active_modes
 from torch.compiler import is_dynamo_compiling
 
 from gemmtune.kernels.errors import InputError
@@ -21,8 +20,8 @@ def dtype_name(dtype: torch.dtype, of: str) -> str:
 
 
 def is_traced(x: torch.Tensor) -> bool:
-    """Whether a call must go through its custom op."""
-    return is_dynamo_compiling() or type(x) not in _REAL_TENSORS
+    """Whether a call must go through its custom op. A tracer that missed the launch would record only an allocation."""
+    return is_dynamo_compiling() or type(x) not in _REAL_TENSORS or active_modes() > 0
 
 
 def config_to_op(config: Config | None) -> tuple[str | None, int]:
@@ -34,18 +33,36 @@ def config_from_op(instance: str | None, kbatch: int) -> Config | None:
     return None if instance is None else Config(instance, kbatch)
 
 
+def require_tensor(value: object, name: str) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"{name} must be a tensor, not a {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise InputError(f"{name} must be a dense tensor, not a sparse or nested one")
+
+
+def require_values(value: torch.Tensor, name: str) -> None:
+    require_tensor(value, name)
+    if value.is_meta:
+        raise InputError(f"{name} is on the meta device, so it has no values to pack")
+
+
 def checked(
-    tensor: torch.Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype, where: torch.device
+    tensor: torch.Tensor, name: str, shape: tuple[int, ...], x: torch.Tensor, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
+    """An operand that goes with `x`: on its device, and by default of its dtype."""
+    if type(tensor) not in _REAL_TENSORS or tensor.layout is not torch.strided:
+        require_tensor(tensor, name)
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_traced(x):
+            raise InputError(f"{name} is a {type(tensor).__name__}, which no kernel can read; pass a plain tensor")
     if tensor.shape != shape:
         raise InputError(f"{name} must have the shape {list(shape)}, not {list(tensor.shape)}")
-    if tensor.dtype != dtype or tensor.device != where:
-        raise InputError(f"{name} must be {dtype} on {where}, not {tensor.dtype} on {tensor.device}")
+    if tensor.dtype is not (dtype or x.dtype) or tensor.device != x.device:
+        raise InputError(f"{name} must be {dtype or x.dtype} on {x.device}, not {tensor.dtype} on {tensor.device}")
     return tensor
 
 
 def holds_integers(values: torch.Tensor, low: int, high: int) -> bool:
-    whole = not values.is_floating_point() or torch.equal(values, values.round())
+    whole = torch.equal(values, values.round()) if values.is_floating_point() else not values.is_complex()
     return whole and low <= values.min().item() and values.max().item() <= high
 
 
@@ -59,11 +76,30 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(*tensor.shape[:-1], width + -width % unit)[..., :width].copy_(tensor.detach())
 
 
-def overlaps(out: torch.Tensor, inputs: Iterable[torch.Tensor | None]) -> bool:
-    """Whether writing `out` might change an input."""
-    storage = out.untyped_storage()
-    return any(each is not None and each.untyped_storage() is storage for each in inputs)
+def storages(*inputs: torch.Tensor | None) -> set[torch.UntypedStorage]:
+    """An output in one of these is computed elsewhere first, since writing it might change an input."""
+    return {each.untyped_storage() for each in inputs if each is not None}
 
 
 def is_writable_in_place(out: torch.Tensor, *inputs: torch.Tensor | None) -> bool:
-    return out.is_contiguous() and out.data_ptr() % 4 == 0 and not overlaps(out, inputs)
+    return out.is_contiguous() and out.data_ptr() % 4 == 0 and out.untyped_storage() not in storages(*inputs)
+
+
+def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    """Copies a result that no kernel could write into `out` itself. As with a kernel, autograd has no say."""
+    if out is None or out is result:
+        return result
+    if not is_traced(out) and _overlaps_itself(out):
+        raise InputError(f"out's elements share memory, with strides of {list(out.stride())}; clone it")
+    with torch.no_grad() if is_traced(out) else torch.inference_mode():
+        out.copy_(result)
+    return out
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return tensor.numel() > 0
+        reach += stride * (size - 1)
+    return False

@@ -17,6 +17,8 @@ from gemmtune.kernels.problem import Device, Key, Problem
 
 def warmup(weights: Iterable[PackedWeight], max_m: int = 8192) -> None:
     """Compiles and loads now, in parallel, every kernel that these packed weights need for M up to `max_m`."""
+    if not isinstance(weights, Iterable):
+        raise InputError(f"warmup takes a list of packed weights, not a {type(weights).__name__}")
     if max_m < 1:
         raise InputError(f"max_m must be at least 1, not {max_m}")
     dispatcher = dispatch.current

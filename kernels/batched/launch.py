@@ -67,6 +67,7 @@ class TorchInstance(Instance[BatchedKey]):
 
     def bind(self, problem: Problem[BatchedKey], kbatch: int, where: torch.device) -> Launch:
         def launch(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-            torch.bmm(a.detach(), b.detach(), out=out)
+            with torch.inference_mode():  # Autograd would refuse tensors that a kernel takes.
+                torch.bmm(a, b, out=out)
 
         return launch

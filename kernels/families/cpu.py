@@ -40,7 +40,7 @@ class CpuInstance(Instance[K]):
     def bind(self, problem: Problem[K], kbatch: int, where: torch.device) -> Launch:
         return self.adapt(problem.key, functools.partial(self._run, kbatch))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _run(
         self, kbatch: int, x: torch.Tensor, weights: Reader, out: torch.Tensor, *addends: torch.Tensor | None
     ) -> None:

@@ -17,6 +17,7 @@ from gemmtune.kernels.tensors import checked
 
 Weights = Int4Weight | torch.Tensor
 Optionals = Sequence[torch.Tensor | None]
+_LISTS = (list, tuple, torch.nn.ParameterList)
 
 
 @overload
@@ -61,16 +62,19 @@ def grouped_gemm(
         raise InputError("pass a list of groups and no counts, or one x with stacked experts and their counts")
     if counts is not None:
         return _gemm([x], [w], counts, [bias], [residual], [out], config)[0]
-    if not isinstance(w, list | tuple) or len(w) != len(x):
-        raise InputError(f"w must be a list with an item for each of the {len(x)} groups")
-    biases, residuals, outs = (_items(*each, len(x)) for each in (("bias", bias), ("residual", residual), ("out", out)))
-    return _gemm(x, w, None, biases, residuals, outs, config) if x else []
+    if not isinstance(x, _LISTS):
+        raise InputError(f"x must be a tensor or a list of them, not a {type(x).__name__}")
+    named = ("w", w), ("bias", bias), ("residual", residual), ("out", out)
+    ws, biases, residuals, outs = (_items(name, given, len(x)) for name, given in named)
+    return _gemm(list(x), ws, None, biases, residuals, outs, config) if len(x) else []
 
 
-def _items(name: str, given: Optionals | None, count: int) -> Optionals:
-    if given is not None and (not isinstance(given, list | tuple) or len(given) != count):
-        raise InputError(f"{name} must be a list with a tensor or None for each of the {count} groups")
-    return given or [None] * count
+def _items(name: str, given: Any, count: int) -> list[Any]:
+    if given is None:
+        return [None] * count
+    if not isinstance(given, _LISTS) or len(given) != count:
+        raise InputError(f"{name} must be a list with an item for each of the {count} groups")
+    return list(given)
 
 
 def _gemm(
@@ -84,22 +88,32 @@ def _gemm(
 ) -> list[torch.Tensor]:
     for index, operands in enumerate(zip(xs, ws, biases, residuals, outs, strict=True)):
         _check(*operands, counts, xs[0], ws[0], "" if counts is not None else f"[{index}]")
-    data = [w.data if isinstance(w, Int4Weight) else w for w in ws]
-    if tensors.is_traced(xs[0]):
-        sizes, choice = [w.shape[-2] for w in ws], tensors.config_to_op(config)
+    if tensors.is_traced(xs[0]) or xs[0].is_meta:  # Neither has counts that could be read.
+        weights, sizes, choice = [_data(w) for w in ws], [w.shape[-2] for w in ws], tensors.config_to_op(config)
         with torch.no_grad():
-            results = _op(list(xs), data, counts, list(biases), list(residuals), sizes, *_format(ws[0])[1:], *choice)
+            results = _op(xs, weights, counts, biases, residuals, sizes, *_format(ws[0])[1:], *choice)
     else:
-        key = _key(tuple(w.shape for w in ws), xs[0].dtype, *_format(ws[0]))
-        inputs = [*xs, *data, counts, *biases, *residuals]
-        groups = [
-            _group(inputs, w.shape[-2], *operands)
-            for w, *operands in zip(ws, xs, data, biases, residuals, outs, strict=True)
-        ]
-        if m := sum(map(len, xs)):
-            dispatch.current.launch_for(key, m, xs[0].device, config)(groups, counts)
-        results = [group.out for group in groups]
-    return [own if out is None or out is own else out.copy_(own) for own, out in zip(results, outs, strict=True)]
+        results = _multiply(xs, ws, counts, biases, residuals, outs, config)
+    return [tensors.deliver(result, out) for result, out in zip(results, outs, strict=True)]
+
+
+def _multiply(
+    xs: Sequence[torch.Tensor],
+    ws: Sequence[Weights],
+    counts: torch.Tensor | None,
+    biases: Optionals,
+    residuals: Optionals,
+    outs: Optionals,
+    config: Config | None,
+) -> list[torch.Tensor]:
+    key = _key(tuple(w.shape for w in ws), xs[0].dtype, *_format(ws[0]))
+    if any(out is not None for out in outs):
+        read = tensors.storages(*xs, *map(_data, ws), counts, *biases, *residuals)
+        outs = [None if out is None or out.untyped_storage() in read else out for out in outs]
+    groups = [_group(*operands) for operands in zip(xs, ws, biases, residuals, outs, strict=True)]
+    if m := sum(x.shape[0] for x in xs):
+        dispatch.current.launch_for(key, m, xs[0].device, config)(groups, counts)
+    return [group.out for group in groups]
 
 
 def _check(
@@ -120,9 +134,11 @@ def _check(
     *experts, n, k = (0, 0) if len(w.shape) < 2 else w.shape
     if len(experts) != (counts is not None) or n * k == 0:
         raise InputError(f"w{index} must be {'[N, K]' if counts is None else '[E, N, K]'}, not {list(w.shape)}")
-    dtype, where = first_x.dtype, first_x.device
-    if (w.dtype, w.device) != (dtype, where):
-        raise InputError(f"w{index} is for {w.dtype} on {w.device}, but x is {dtype} on {where}")
+    tensors.require_tensor(x, "x" + index)
+    if isinstance(w, torch.Tensor):
+        checked(w, "w" + index, w.shape, first_x)
+    elif (w.dtype, w.device) != (first_x.dtype, first_x.device):
+        raise InputError(f"w{index} is for {w.dtype} on {w.device}, but x is {first_x.dtype} on {first_x.device}")
     if _format(w) != _format(first_w):
         raise InputError(f"w{index} differs from w[0] in bits, group size or zero points, which all groups must share")
     m = x.shape[0] if x.dim() else 1
@@ -133,11 +149,15 @@ def _check(
         ("out", out, (m, n)),
     ):
         if tensor is not None:
-            checked(tensor, name + index, shape, dtype, where)
+            checked(tensor, name + index, shape, first_x)
     if counts is not None:
         if not isinstance(counts, torch.Tensor) or counts.dtype not in (torch.int32, torch.int64):
             raise InputError("counts must be a tensor of int32 or int64")
-        checked(counts, "counts", tuple(experts), counts.dtype, where)
+        checked(counts, "counts", tuple(experts), x, counts.dtype)
+
+
+def _data(w: Weights) -> torch.Tensor:
+    return w.data if isinstance(w, Int4Weight) else w
 
 
 def _format(w: Weights) -> tuple[int, int, bool]:
@@ -156,20 +176,14 @@ def _key(shapes: Sequence[Sequence[int]], dtype: torch.dtype, bits: int, size: i
 
 
 def _group(
-    inputs: Optionals,
-    n: int,
-    x: torch.Tensor,
-    w: torch.Tensor,
-    bias: torch.Tensor | None,
-    residual: torch.Tensor | None,
-    out: torch.Tensor | None,
+    x: torch.Tensor, w: Weights, bias: torch.Tensor | None, residual: torch.Tensor | None, out: torch.Tensor | None
 ) -> Group:
-    if out is None or not _has_writable_rows(out) or tensors.overlaps(out, inputs):
-        out = x.new_empty(len(x), n)
+    if out is None or not _has_writable_rows(out):
+        out = x.new_empty(x.shape[0], w.shape[-2])
     if residual is not None and residual.stride(1) != 1:
         residual = residual.contiguous()
-    w = w if w.dtype == torch.uint8 else tensors.aligned(w)
-    return Group(tensors.aligned(x), w, None if bias is None else bias.contiguous(), residual, out)
+    weights = w.data if isinstance(w, Int4Weight) else tensors.aligned(w)
+    return Group(tensors.aligned(x), weights, None if bias is None else bias.contiguous(), residual, out)
 
 
 def _has_writable_rows(out: torch.Tensor) -> bool:
@@ -194,7 +208,7 @@ def _op(
         Int4Weight(w, n, x.shape[1], x.dtype, group_size, zero_points) if w.dtype == torch.uint8 else w
         for x, w, n in zip(xs, data, ns, strict=True)
     ]
-    return _gemm(xs, ws, counts, biases, residuals, [None] * len(xs), tensors.config_from_op(instance, kbatch))
+    return _multiply(xs, ws, counts, biases, residuals, [None] * len(xs), tensors.config_from_op(instance, kbatch))
 
 
 _op.register_fake(

@@ -127,7 +127,7 @@ def on_cpu(key: GroupedKey, multiply: Multiply) -> Launch:
     return launch
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def _unstacked(experts: Group, counts: torch.Tensor) -> list[Group]:
     """Also fills the rows that the counts leave over."""
     x, w, bias, residual, out = experts

@@ -7,6 +7,7 @@ from gemmtune.kernels.int8.key import Int8Key
 from gemmtune.kernels.packed import packing
 from gemmtune.kernels.packed.key import PER_CHANNEL
 from gemmtune.kernels.packed.weight import PackedWeight
+from gemmtune.kernels.tensors import require_values
 
 SIGN_BIT = 0x80
 
@@ -23,10 +24,11 @@ def pack_int8(q: torch.Tensor, scales: torch.Tensor) -> Int8Weight:
     `q` is [N, K]: int8, or uint8 that holds each value plus 128. `scales` is [N] or [N, K / group size], in the
     activations' dtype.
     """
-    if q.dtype not in (torch.int8, torch.uint8):
+    require_values(scales, "scales")
+    if _matrix(q, "q").dtype not in (torch.int8, torch.uint8):
         raise InputError(f"q must be int8, or uint8 that holds each value plus 128, not {q.dtype}")
     codes = q.view(torch.uint8) ^ SIGN_BIT if q.dtype == torch.int8 else q
-    return packing.pack(Int8Weight, _matrix(codes, "q"), scales[:, None] if scales.dim() == 1 else scales, None)
+    return packing.pack(Int8Weight, codes, scales[:, None] if scales.dim() == 1 else scales, None)
 
 
 def quantize_int8(weight: torch.Tensor, group_size: int = PER_CHANNEL) -> Int8Weight:
@@ -35,6 +37,7 @@ def quantize_int8(weight: torch.Tensor, group_size: int = PER_CHANNEL) -> Int8We
 
 
 def _matrix(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    require_values(tensor, name)
     if tensor.dim() != 2:
         raise InputError(f"{name} must be a matrix, not {list(tensor.shape)}; only int4 weights can be stacked")
     return tensor

@@ -18,34 +18,39 @@ CustomOp = Callable[..., torch.Tensor]
 
 
 def gemm(
-    op: CustomOp,
+    op: CustomOp | None,
     x: torch.Tensor,
     w: PackedWeight,
     bias: torch.Tensor | None,
     out: torch.Tensor | None,
     config: Config | None,
 ) -> torch.Tensor:
-    if is_traced(x):
+    """`op` is None inside the custom op itself."""
+    if is_traced(x) and op:
         _check(x, w)
+        for name, tensor, shape in (("bias", bias, (w.n,)), ("out", out, (*x.shape[:-1], w.n))):
+            if tensor is not None:
+                checked(tensor, name, shape, x)
         with torch.no_grad():
             result = op(x, w.data, bias, w.n, w.group_size, w.zero_points, *tensors.config_to_op(config))
-        return result if out is None else checked(out, "out", tuple(result.shape), x.dtype, x.device).copy_(result)
+        return tensors.deliver(result, out)
 
     # Every eager call pays for these lines, so whatever follows from the signature is checked only once.
     data, stride = w.data, w.k
     signature = (x.shape, x.dtype, x.device, data.get_device(), w.label, config)
     launch, allocate, out_shape = dispatch.current.plans.get(signature) or _plan(signature, x, w, config)
     if not x.is_contiguous() or (x.data_ptr() | stride * 2) % ALIGNMENT:
+        tensors.require_tensor(x, "x")
         x = tensors.aligned(x.detach().reshape(-1, w.k))
         stride = x.stride(0)
     if bias is not None:
-        bias = checked(bias, "bias", (w.n,), x.dtype, x.device).contiguous()
-    if out is not None and tensors.is_writable_in_place(checked(out, "out", out_shape, x.dtype, x.device), x, bias):
+        bias = checked(bias, "bias", (w.n,), x).contiguous()
+    if out is not None and tensors.is_writable_in_place(checked(out, "out", out_shape, x), x, bias):
         launch(x, stride, data, bias, out)
         return out
     result = allocate()
     launch(x, stride, data, bias, result)
-    return result if out is None else out.copy_(result)
+    return result if out is None else tensors.deliver(result, out)
 
 
 def custom_op(kind: type[PackedWeight]) -> CustomOp:
@@ -63,7 +68,7 @@ def custom_op(kind: type[PackedWeight]) -> CustomOp:
         kbatch: int,
     ) -> torch.Tensor:
         w = kind(data, n, x.shape[-1], x.dtype, group_size, zero_points)
-        return gemm(op, x, w, bias, None, tensors.config_from_op(instance, kbatch))
+        return gemm(None, x, w, bias, None, tensors.config_from_op(instance, kbatch))
 
     op.register_fake(lambda x, data, bias, n, *rest: x.new_empty(*x.shape[:-1], n))
     return op
@@ -79,6 +84,7 @@ def _plan(signature: Hashable, x: torch.Tensor, w: PackedWeight, config: Config 
 
 
 def _check(x: torch.Tensor, w: PackedWeight) -> None:
+    tensors.require_tensor(x, "x")
     if w.data.dim() != 3:
         raise InputError("w holds stacked experts; use grouped_gemm")
     if x.dtype != w.dtype:

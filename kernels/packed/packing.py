@@ -10,7 +10,7 @@ from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.packed.key import PER_CHANNEL, PackedKey
 from gemmtune.kernels.packed.layout import pack_tiles
 from gemmtune.kernels.packed.weight import PackedWeight
-from gemmtune.kernels.tensors import dtype_name, holds_integers
+from gemmtune.kernels.tensors import dtype_name, holds_integers, require_values
 
 W = TypeVar("W", bound=PackedWeight)
 
@@ -18,6 +18,8 @@ W = TypeVar("W", bound=PackedWeight)
 def pack(kind: type[W], q: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None) -> W:
     _require_matrix(q, "q")
     _require_matrix(scales, "scales")
+    if zeros is not None:
+        require_values(zeros, "zeros")
     (n, k), groups = q.shape[-2:], scales.shape[-1]
     if scales.shape[:-1] != q.shape[:-1] or k % groups:
         raise InputError(f"scales must be [N, K / group size] for q of {list(q.shape)}, not {list(scales.shape)}")
@@ -79,5 +81,6 @@ def _require_finite_weights(scales: torch.Tensor, key: PackedKey) -> None:
 
 
 def _require_matrix(tensor: torch.Tensor, name: str) -> None:
+    require_values(tensor, name)
     if tensor.dim() not in (2, 3) or tensor.numel() == 0:
         raise InputError(f"{name} must be a matrix that is not empty, or a stack of them, not {list(tensor.shape)}")

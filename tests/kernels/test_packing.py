@@ -75,7 +75,7 @@ Q, SCALES = torch.zeros(4, 256, dtype=torch.uint8), torch.ones(4, 2).half()
         ((Q, SCALES.repeat(1, 8)), "group size must be 32, 64, 128 or -1"),
         ((Q, SCALES * torch.nan), "NaN"),
         ((Q, SCALES * 60000), "overflow fp16"),
-        ((Q, SCALES.to("meta")), "q is on cpu but scales is on meta"),
+        ((Q, SCALES.to("meta")), "scales is on the meta device"),
         ((Q, SCALES, SCALES / 2), "zeros must hold integers"),
         ((Q, SCALES, Q), "zeros must have the shape of scales"),
     ],
@@ -93,3 +93,9 @@ def test_a_group_that_does_not_divide_k_names_one_that_does():
 def test_data_of_another_shape_cannot_pose_as_packed_weights():
     with pytest.raises(ValueError, match="not the packed form"):
         dataclasses.replace(pack_int4(Q, SCALES), k=512)
+
+
+@pytest.mark.gpu
+def test_parts_on_different_devices_are_refused():
+    with pytest.raises(ValueError, match="q is on cpu but scales is on cuda:0"):
+        pack_int4(Q, SCALES.cuda())

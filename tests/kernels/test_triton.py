@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -33,6 +34,10 @@ for name, key, m, kbatch in [
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real kernels are tested on this machine")
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="Triton 3.6's interpreter needs a NumPy before 2.4",
+)
 def test_the_interpreted_kernel_matches_float64():
     assert len(python("-c", INTERPRET, TRITON_INTERPRET="1").split()) == 4
 
