@@ -18,6 +18,8 @@ _DELIMITERS = ",;\t|"
 _TRAFFIC = ["op", "n", "k", "fields", "m", "count", "misses", "captured"]
 _ALIASES = {"b": "batch", "batch_count": "batch", "calls": "count", "groupsize": "group_size", "a_type": "dtype"}
 _ROW = re.compile(r"(?!#).*\d\W*[,;\t| ]")
+# A row whose first cell is a spreadsheet's error, such as #N/A, #REF! or ####, is no comment.
+_COMMENT = re.compile(r"\s*#(?!(N/[AD]|NV|[¡¿]?[A-Z/0]+[!?]|##+)[,;\t|].*\d)")
 _RULE = re.compile(r":?[-=]{3,}:?|:-+:?|-+:|```\w*|")  # What Markdown draws around a table.
 
 
@@ -111,7 +113,7 @@ def _find_header(document: Document) -> tuple[int, str]:
 def _rows(document: Document, first: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The header and the rows that hold something, each with the line on which it starts."""
     header, *body = itertools.islice(io.StringIO(document.text), first - 1, None)
-    lines = ["\n" if line.lstrip().startswith("#") else line for line in body]
+    lines = ["\n" if _COMMENT.match(line) else line for line in body]
     reader = csv.reader([header.lstrip("# "), *lines], delimiter=delimiter, skipinitialspace=True)
     line = first
     try:
