@@ -13,7 +13,7 @@ from gemmtune.kernels.table import Table
 from gemmtune.reports import diff
 from gemmtune.reports.changes import compare_entries
 from tests.reports.nights import night, ranges, timing
-from tests.samples import H100, H200, KEY, entry
+from tests.samples import H100, H200, KEY, entry, python
 
 A, B, C = Config("a"), Config("b"), Config("b", 2)
 ENTRIES = st.builds(
@@ -112,3 +112,10 @@ def test_names_stay_text_in_markdown(compare, name):
 @pytest.mark.parametrize("format", ["text", "markdown"])
 def test_line_breaks_and_control_codes_are_spelled_out(compare, format):
     assert r"x\n# y\x1b[2J" in compare([ranges((1, A))], [ranges((1, Config("x\n# y\x1b[2J")))], format=format)
+
+
+def test_a_terminal_that_lacks_a_letter_gets_it_spelled_out(tmp_path):
+    for name in ("a", "ë"):
+        night(tmp_path / "t.db", ranges((1, Config(name))))
+    printed = python("-m", "gemmtune.tuner.cli", "diff", "--db", tmp_path / "t.db", PYTHONIOENCODING="ascii")
+    assert r"\xeb KBatch 1" in printed

@@ -1,6 +1,7 @@
 """The `gemmtune` command."""
 
 import contextlib
+import io
 import logging
 import signal
 import sys
@@ -50,6 +51,8 @@ UsageError: Any = typer.BadParameter.__base__
 def main(arguments: list[str] | None = None) -> NoReturn:
     """A user's mistake exits with 2, and a query or check that fails with 1."""
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # Unwind, as for Ctrl-C.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(arguments or sys.argv[1:] or ["--help"], prog_name="gemmtune", standalone_mode=False) or 0)
     except UsageError as error:
