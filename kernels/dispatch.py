@@ -58,7 +58,7 @@ class Dispatcher:
         device, instances = devices.describe(where), catalog.instances(problem.key.op)
         if problem.m > LARGEST_M:
             raise InputError(f"M may be at most {LARGEST_M}, not {problem.m}")
-        if torch.jit.is_tracing():  # Its sizes are tensors, so no plan is ever found for them.
+        if torch._C._is_tracing():  # Its sizes are tensors, so no plan is ever found for them.
             raise InputError("torch.jit.trace cannot record these kernels; use torch.compile or torch.export")
         if config is not None:
             if not isinstance(config, Config):

@@ -78,7 +78,7 @@ def test_operands_that_no_kernel_can_use_are_refused_by_name(product):
     }.items():
         with pytest.raises(ValueError, match=cause):
             function(*operands)
-    with pytest.raises(ValueError, match="ndarray|one x with stacked experts"):
+    with pytest.raises(ValueError, match=r"ndarray|one x with stacked experts"):
         function(x.cpu().numpy())
 
 
