@@ -123,7 +123,7 @@ def test_the_header_includes_nothing_and_says_what_was_measured_where():
 
 
 def test_the_documented_program_prints_the_choice(db, tmp_path):
-    night(db, ranges((1, Config("below")), (17, Config("own", 8)), key=Int4Key(8192, 29696)))
+    night(db, ranges((1, Config("below")), (17, Config("own", 8)), key=Int4Key(1024, 1024)))
     export(tmp_path / "tuned.h", db, "cpp", namespace="engine::tuned")
     assert compile_and_run(tmp_path, *documented("cpp.md")) == ["own with KBatch 8"]
 
