@@ -1,6 +1,7 @@
 """The `gemmtune` command."""
 
 import contextlib
+import functools
 import io
 import logging
 import signal
@@ -13,6 +14,7 @@ import typer
 
 from gemmtune.db.connection import hide_passwords
 from gemmtune.kernels.errors import CompileError, InputError, NotTunedError, TuningError
+from gemmtune.reports import wording
 from gemmtune.tuner.cli import ck, measuring, nightly, querying, reporting, running, shapes
 
 app = typer.Typer(
@@ -67,9 +69,10 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 def _plain_warnings() -> Iterator[None]:
     """Prints each distinct warning once, as one line, without Python's source location."""
     log, handler = logging.getLogger("gemmtune"), _WarningLines(logging.WARNING)
+    say_once = functools.cache(_say)
     with warnings.catch_warnings():
-        warnings.simplefilter("default", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: say_once(f"warning: {message}")
         log.addHandler(handler)
         try:
             yield
@@ -88,4 +91,4 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def _say(message: str) -> None:
-    print("gemmtune:", *hide_passwords(message).splitlines(), file=sys.stderr)
+    print("gemmtune:", *map(wording.printable, hide_passwords(message).splitlines()), file=sys.stderr)

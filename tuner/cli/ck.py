@@ -1,10 +1,6 @@
 """The commands for Composable Kernel. They never import torch."""
 
-import contextlib
 import shutil
-import sys
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -52,14 +48,13 @@ def run(
     db: options.Db = DEFAULT_LOCATION,
 ) -> None:
     """Run ckProfiler here for every legal KBatch, and store the results."""
-    with _each_warning_once():
-        wanted = problems.wanted(preset, shapes or (), sources or (), tp, not unfused, m)
-        if not shutil.which(program):
-            raise InputError(f"there is no program {program!r}; name ckProfiler with --profiler")
-        where = machine.here(None if device is None else machine.parse_device(device))
-        console = Console(stderr=True)
-        shown = track(wanted, "ckProfiler", console=console, transient=True, disable=not console.is_terminal)
-        _summarise(job.run(shown, Profiler(program, verify), where, db))
+    wanted = problems.wanted(preset, shapes or (), sources or (), tp, not unfused, m)
+    if not shutil.which(program):
+        raise InputError(f"there is no program {program!r}; name ckProfiler with --profiler")
+    where = machine.here(None if device is None else machine.parse_device(device))
+    console = Console(stderr=True)
+    shown = track(wanted, "ckProfiler", console=console, transient=True, disable=not console.is_terminal)
+    _summarise(job.run(shown, Profiler(program, verify), where, db))
 
 
 @app.command()
@@ -74,8 +69,7 @@ def script(
     verify: Verify = False,
 ) -> None:
     """Print a shell script that runs ckProfiler on another machine."""
-    with _each_warning_once():
-        wanted = problems.wanted(preset, shapes or (), sources or (), tp, not unfused, m)
+    wanted = problems.wanted(preset, shapes or (), sources or (), tp, not unfused, m)
     print(Profiler(program, verify).script(wanted), end="")
 
 
@@ -86,24 +80,7 @@ def import_logs(
     db: options.Db = DEFAULT_LOCATION,
 ) -> None:
     """Store the results in logs of `ckProfiler gemm_b_scale`."""
-    with _each_warning_once():
-        _summarise(job.import_logs(logs, None if device is None else machine.parse_device(device), db))
-
-
-@contextlib.contextmanager
-def _each_warning_once() -> Iterator[None]:
-    """A sweep meets the same oddity in every run of ckProfiler."""
-    seen: set[str] = set()
-
-    def show(message: Warning | str, *_: object, **__: object) -> None:
-        if (text := wording.printable(message)) not in seen:
-            seen.add(text)
-            print(f"gemmtune: warning: {text}", file=sys.stderr)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = show
-        yield
+    _summarise(job.import_logs(logs, None if device is None else machine.parse_device(device), db))
 
 
 def _summarise(ledger: Ledger) -> None:

@@ -72,7 +72,7 @@ def bench(
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
     fields: options.Fields = None,
-    table: Annotated[Path | None, Option(metavar="FILE", help="Serve from this table first.")] = None,
+    table: options.ServeFrom = None,
     device: options.RunOn = None,
     as_json: options.Json = False,
 ) -> None:

@@ -20,6 +20,7 @@ Shapes = Annotated[
 ]
 Ms = Annotated[str | None, Option("--m", metavar="LIST", help="Values and ranges of M, such as 1,16,32-128.")]
 RunOn = Annotated[str | None, Option("--device", help="Where to run: cuda, cuda:1 or cpu. By default the GPU, if any.")]
+ServeFrom = Annotated[Path | None, Option("--table", metavar="FILE", help="Serve from this table first.")]
 RetryFailed = Annotated[bool, Option("--retry-failed", help="Try configs again that failed in earlier runs.")]
 
 Op = Annotated[str, Option(help="int4, int8, grouped, batched or int4x4.")]

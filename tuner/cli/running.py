@@ -1,7 +1,6 @@
 """The command that runs one problem, as Composable Kernel's examples do."""
 
 import enum
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -32,7 +31,7 @@ def run(
     init: Annotated[Init, Option(help="Small integers must give an exact result.")] = Init.decimal,
     repeat: Annotated[int, Option(min=1, max=10_000, help="Samples to time; the median counts.")] = 20,
     listing: Annotated[bool, Option("--list", help="Only list the instances, and why any cannot run.")] = False,
-    table: Annotated[Path | None, Option(metavar="FILE", help="Serve from this table first.")] = None,
+    table: options.ServeFrom = None,
     device: options.RunOn = None,
 ) -> None:
     """Run one problem, and print its speed."""
