@@ -1,5 +1,6 @@
 """Times the dispatcher beside its peers, interleaved in one run."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -69,8 +70,7 @@ def _bench_key(key: Key, ms: Sequence[int], where: torch.device, watch: Stopwatc
     }
     with catalog.compile_pool() as pool:  # A first call may compile for seconds.
         firsts = [(for_m, m) for m in ms for name, peer in peers.items() if m in peer.ms for for_m in copies[name][0]]
-        for first in [pool.submit(_call_once, *each, where) for each in firsts]:
-            first.result()
+        list(pool.map(functools.partial(_call_once, where=where), *zip(*firsts, strict=True)))
     for m in ms:
         problem = Problem(key, m)
         arms: list[tuple[str, Batch]] = []

@@ -13,7 +13,7 @@ from gemmtune.kernels.packed.key import PackedKey
 
 
 def supports(key: PackedKey, where: torch.device) -> bool:
-    return where.type == "cuda" and key.n % 64 == key.k % 128 == 0 and importlib.util.find_spec("humming") is not None
+    return where.type == "cuda" and key.n % 128 == key.k % 128 == 0 and importlib.util.find_spec("humming") is not None
 
 
 def variants(key: PackedKey, dense: torch.Tensor, inputs: Callable[[int, int], dict[str, Any]]) -> Variants:
@@ -29,10 +29,8 @@ def variants(key: PackedKey, dense: torch.Tensor, inputs: Callable[[int, int], d
     compute = json.dumps({"gemm_type": kind}) if experts else None
 
     def tuned(m: int, turn: int, **changes: bool) -> Callable[[], object]:
-        # Left to itself, Humming picks the same config, but first compiles those of every other M too.
-        ranges = get_heuristics_config(layer.humming_config, gemm_type=kind)
-        (default,) = (each for low, high, each in ranges if low < m <= high)
-        tuning = json.dumps(default | changes)
+        # Left to itself, Humming would first work out and compile the configs of every other M too.
+        tuning = json.dumps(get_heuristics_config(layer.humming_config, m, gemm_type=kind) | changes)
         return functools.partial(layer, **inputs(m, turn), compute_config=compute, tuning_config=tuning)
 
     return [tuned, functools.partial(tuned, evict_weights_first=True)]
