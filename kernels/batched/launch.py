@@ -34,7 +34,7 @@ class BatchedBinding(Binding[BatchedKey]):
         if key.m_blocks(m, kernel.block_m) * kernel.block_m > LARGEST_M:
             raise InputError(f"a batch may have {LARGEST_M} rows in all, padding included; split it")
 
-        def pack(x: Matrix, x_stride: int, w: Matrix, w_stride: int, out: int, scratch: int) -> bytes:
+        def pack(x: Matrix, x_stride: int, w: Matrix, w_stride: int, out: int, scratch: int = 0) -> bytes:
             rest = struct.pack("QQii qq Q", out, 0, m, key.n, x_stride, w_stride, scratch)
             return kernel.activations(x) + w.packed() + rest + kernel.schedule
 

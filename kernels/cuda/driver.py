@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cu
 
+_Send = Callable[[], tuple[Any, ...]]
+
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
@@ -54,36 +56,36 @@ def _load(cubin: bytes, shared_bytes: int, index: int) -> Any:
         cu.cuThreadExchangeStreamCaptureMode(mode)
 
 
-class Argument:
-    """A kernel's one argument, in the form that the driver takes."""
-
-    __slots__ = ("_pointer", "array")
-
-    def __init__(self, content: bytes) -> None:
-        self._pointer = ctypes.c_char_p(content)
-        self.array = ctypes.addressof(self._pointer)  # an array of one pointer
-
-
 def launcher(
     cubin: bytes, index: int, grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int = 1
-) -> Callable[[Argument], None]:
-    """A closure, since every eager call goes through it and attribute look-ups would show."""
-    function, context = _load(cubin, shared_bytes, index), int(_context(index))
-    # torch.cuda.current_stream() builds a Stream object, which takes longer than a launch.
-    current_stream, current_context = torch._C._cuda_getCurrentRawStream, cu.cuCtxGetCurrent
-    config_for = functools.cache(functools.partial(_launch_config, grid, threads, shared_bytes, cluster))
-    launch_kernel = cu.cuLaunchKernelEx
+) -> Callable[..., None]:
+    """launch(pack, *values) runs the kernel with the argument pack(*values).
 
-    def launch(argument: Argument) -> None:
-        if int(current_context()[1]) == context:
-            result = launch_kernel(config_for(current_stream(index)), function, argument.array, 0)
-        else:  # Another device is current, or this thread has not used CUDA yet.
+    A closure, since every eager call goes through it and attribute look-ups would show.
+    """
+    function = _load(cubin, shared_bytes, index)
+    # torch.cuda.current_stream() builds a Stream object, which takes longer than a launch.
+    current_stream = torch._C._cuda_getCurrentRawStream
+    config_for = functools.cache(functools.partial(_launch_config, grid, threads, shared_bytes, cluster))
+
+    def prepare(stream: int, pack: Callable[..., bytes], *values: object) -> _Send:
+        content = pack(*values)
+        padded = content + bytes(-len(content) % 64)  # The driver copies the struct's padding too.
+        return functools.partial(cu.cuLaunchKernelEx, config_for(stream), function, ctypes.c_char_p(padded), 0)
+
+    def launch(*recipe: object) -> None:
+        send = _prepared(prepare, current_stream(index), recipe)
+        if send()[0]:  # Perhaps another device is current, or this thread has not used CUDA yet.
             with _on_device(index):
-                result = launch_kernel(config_for(current_stream(index)), function, argument.array, 0)
-        if result[0]:
-            _checked(result)
+                _checked(send())
 
     return launch
+
+
+# torch's allocator hands out the same addresses again and again, so most calls find their launch ready.
+@functools.lru_cache(maxsize=1 << 14)
+def _prepared(prepare: Callable[..., _Send], stream: int, recipe: tuple[object, ...]) -> _Send:
+    return prepare(stream, *recipe)
 
 
 def _launch_config(grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int, stream: int) -> Any:

@@ -15,16 +15,15 @@ _THREADS, _BLOCKS_AN_SM = 512, 4
 
 def read_only(data: torch.Tensor) -> None:
     if describe(data.device).capability and compiler.version():
-        _reader(data.device)(struct.pack("QQQ", data.data_ptr(), data.nbytes // 16, 0))
+        _reader(data.device)(struct.pack, "QQQ", data.data_ptr(), data.nbytes // 16, 0)
     else:
         data.view(torch.int32).max()
 
 
 @functools.cache
-def _reader(where: torch.device) -> Callable[[bytes], None]:
+def _reader(where: torch.device) -> Callable[..., None]:
     from gemmtune.kernels.cuda import driver
 
     device = describe(where)
     cubin = compiler.build(compiler.Source(Path(__file__).with_suffix(".cu")), "", device.arch)
-    launch = driver.launcher(cubin, where.index, (device.sm_count * _BLOCKS_AN_SM, 1), _THREADS, 0)
-    return lambda content: launch(driver.Argument(content))
+    return driver.launcher(cubin, where.index, (device.sm_count * _BLOCKS_AN_SM, 1), _THREADS, 0)

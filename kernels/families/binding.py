@@ -59,7 +59,7 @@ class Kernel:
     alignment: int  # of the structs that hold `Activations`
     activations: Callable[[Matrix], bytes]
     schedule: bytes
-    # call(pack, *values) launches with the argument pack(*values, scratch's address), and remembers that.
+    # call(pack, *values) launches with the argument pack(*values), or pack(*values, scratch's address) if it needs any.
     call: Callable[..., None]
 
 

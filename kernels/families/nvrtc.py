@@ -3,10 +3,9 @@
 import functools
 import struct
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -16,9 +15,6 @@ from gemmtune.kernels.devices import allocator, describe
 from gemmtune.kernels.families.binding import TILE_N, Binding, Kernel, Matrix
 from gemmtune.kernels.family import Footprint, Instance, K, Launch
 from gemmtune.kernels.problem import Device, Key, Problem, ceil_div
-
-if TYPE_CHECKING:
-    from gemmtune.kernels.cuda.driver import Argument
 
 
 class Grid(NamedTuple):
@@ -141,27 +137,14 @@ class NvrtcInstance(Instance[K]):
         cubin, new_scratch = self.cubin(key, device), allocator((scratch_bytes,), torch.uint8, where)
         run = driver.launcher(cubin, where.index, blocks, self.threads, self.shared_bytes(key), cluster)
 
-        def call(*values: object) -> None:
-            # Scratch of its own makes a call safe beside any other, on any stream and in any graph.
-            scratch = new_scratch() if scratch_bytes else None
-            run(_argument(*values, 0 if scratch is None else scratch.data_ptr()))
+        def run_with_scratch(*recipe: object) -> None:
+            scratch = new_scratch()  # Scratch of its own makes a call safe beside any other, in any stream or graph.
+            run(*recipe, scratch.data_ptr())
 
-        activations, numbers = (
-            functools.partial(self.activations, where.index),
-            struct.pack(f"{len(schedule)}i", *schedule),
-        )
-        return self.binding.launch(
-            problem, Kernel(self.block_m, self.block_k, self.alignment, activations, numbers, call)
-        )
-
-
-# torch's allocator hands out the same addresses again and again, so most calls find their argument ready.
-@functools.lru_cache(maxsize=1 << 14)
-def _argument(pack: Callable[..., bytes], *values: object) -> "Argument":
-    from gemmtune.kernels.cuda.driver import Argument
-
-    content = pack(*values)
-    return Argument(content + bytes(-len(content) % 64))  # The driver copies the struct's padding too.
+        call, activations = run_with_scratch if scratch_bytes else run, functools.partial(self.activations, where.index)
+        numbers = struct.pack(f"{len(schedule)}i", *schedule)
+        kernel = Kernel(self.block_m, self.block_k, self.alignment, activations, numbers, call)
+        return self.binding.launch(problem, kernel)
 
 
 @functools.lru_cache(maxsize=4096)

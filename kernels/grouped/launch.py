@@ -93,11 +93,11 @@ class GroupedBinding(Binding[GroupedKey]):
             )
             return kernel.activations(Matrix(at.x, at.x_stride * 2, at.k * 2, at.m)) + weights + output
 
-        def pack_stacked(at: _Places, counts: int, count_bytes: int, scratch: int) -> bytes:
+        def pack_stacked(at: _Places, counts: int, count_bytes: int, scratch: int = 0) -> bytes:
             expert_bytes = at.w_strides[0] * (1 if key.bits == 4 else 2)
             return operands(at) + struct.pack("qQqQ", expert_bytes, counts, count_bytes // 4, scratch) + kernel.schedule
 
-        def pack_listed(groups: Sequence[_Places], scratch: int) -> bytes:
+        def pack_listed(groups: Sequence[_Places], scratch: int = 0) -> bytes:
             records, token = [], 0
             for at in groups:
                 record = operands(at) + struct.pack("ii", ceil_div(at.k, kernel.block_k), token)

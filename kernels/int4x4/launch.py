@@ -23,7 +23,7 @@ class Int4x4Binding(Binding[Int4x4Key]):
         return {"BF16": 0, "TRANSPOSED_W": 0}
 
     def launch(self, problem: Problem[Int4x4Key], kernel: Kernel) -> Launch:
-        def pack(a: Matrix, b: Matrix, out: int, scratch: int) -> bytes:
+        def pack(a: Matrix, b: Matrix, out: int, scratch: int = 0) -> bytes:
             output = struct.pack("Qii", out, a.lines, b.lines)
             return kernel.activations(a) + struct.pack("Q", scratch) + b.packed() + output + kernel.schedule
 

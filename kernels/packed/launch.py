@@ -41,7 +41,7 @@ class PackedBinding(Binding[PackedKey]):
     def launch(self, problem: Problem[PackedKey], kernel: Kernel) -> Launch:
         key, m, call = problem.key, problem.m, kernel.call
 
-        def pack(x: int, stride: int, w: int, bias: int, out: int, scratch: int) -> bytes:
+        def pack(x: int, stride: int, w: int, bias: int, out: int, scratch: int = 0) -> bytes:
             rest = _ARGUMENTS.pack(scratch, w, key.n_tiles, key.k_tiles, out, bias, m, key.n)
             return kernel.activations(Matrix(x, stride * 2, key.k * 2, m)) + rest + kernel.schedule
 

@@ -137,6 +137,26 @@ def test_threads_and_streams_may_call_at_once():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_call_launches_in_its_tensors_context_whichever_is_current(own_stream):
+    """A second context stands in for a second GPU."""
+    from cuda.bindings import driver as cu
+
+    w, values = random_weights(Int4Key(N, K), GPU)
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        x, out = torch.randn(5, K, device=GPU).half(), torch.empty(5, N, device=GPU).half()
+        int4_gemm(x, w, out=out).fill_(torch.nan)
+        status, other = cu.cuCtxCreate(*[None] * (cu.CUDA_VERSION >= 13000), 0, GPU.index)
+        assert not status
+        try:
+            int4_gemm(x, w, out=out)
+            assert int(cu.cuCtxGetCurrent()[1]) == int(other)
+        finally:
+            cu.cuCtxDestroy(other)
+        assert_product(out, x, values)
+
+
+@pytest.mark.gpu
 def test_graphs_may_replay_at_once_on_new_inputs():
     key = Int4Key(1024, 16384)
     w, _ = random_weights(key, GPU)

@@ -51,7 +51,6 @@ class Emulator:
             monkeypatch.setattr(module, "describe", lambda where: DEVICE)
         monkeypatch.setattr(compiler, "build", self._build)
         monkeypatch.setattr(driver, "launcher", _launcher)
-        monkeypatch.setattr(driver, "Argument", bytes)
         monkeypatch.setattr(driver, "tensor_map", lambda index, *numbers: struct.pack("5q88x", *numbers))
 
     def _build(self, source, instance_header, arch):
@@ -69,7 +68,9 @@ def _launcher(library, index, grid, threads, shared_bytes, cluster):
     entry = ctypes.CDLL(library.decode()).launch
     entry.restype = ctypes.c_char_p
 
-    def launch(argument):
+    def launch(pack, *values):
+        argument = pack(*values)
+        argument += bytes(-len(argument) % 64)
         fault = entry(argument, ctypes.c_uint64(len(argument)), *grid, threads, shared_bytes, cluster)
         assert fault is None, fault
 
