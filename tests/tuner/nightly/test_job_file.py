@@ -1,14 +1,18 @@
+import json
+
 import pytest
 
 from gemmtune.kernels import table_file
 from gemmtune.kernels.batched.key import BatchedKey
 from gemmtune.kernels.errors import InputError
 from gemmtune.kernels.grouped.key import GroupedKey
+from gemmtune.kernels.int4.key import Int4Key
 from gemmtune.kernels.int4x4.key import Int4x4Key
 from gemmtune.kernels.int8.key import Int8Key
 from gemmtune.tuner.nightly import job_file
 from tests.samples import ROOT
 from tests.tuner.nightly.conftest import JOB
+from tests.tuner.sources.configs import DENSE
 
 
 def test_lists_of_types_multiply_and_paths_are_the_files_own(site):
@@ -63,6 +67,22 @@ def test_an_output_may_not_replace_a_source(site):
     site.write(JOB + '[[tune]]\nsources = "table.csv"')
     with pytest.raises(InputError, match="csv would overwrite"):
         site.job()
+
+
+def test_a_job_of_the_first_format_keeps_its_meaning(site):
+    (site.folder / "config.json").write_text(json.dumps(DENSE))
+    site.write((ROOT / "tests/data/job_v1.toml").read_text())
+    job = site.job()
+    assert job.db == site.folder / "own.db"
+    assert job.outputs == job_file.Outputs(*(site.folder / name for name in ("t.json", "s.json", "t.csv", "r.html")))
+    assert (job.devices, job.time_budget, job.trials, job.tolerance, job.deadline) == (["cpu"], 600, 8, 0.2, 60)
+    layers = (512, 1024), (128, 1024), (1024, 512), (1536, 1024), (1024, 1536)
+    assert {(cell.problem.key, cell.problem.m) for cell in job.cells} == {
+        *((Int4Key(*shape), 4) for shape in ((1024, 1024), (512, 2048))),
+        *((Int4Key(64, 128, "bf16", 32, zero_points=True), m) for m in (1, 16, 24)),
+        (BatchedKey(64, 128, batch=2, transpose_b=True), 8),
+        *((Int4Key(*shape, "bf16"), 2) for shape in layers),
+    }
 
 
 def test_the_example_is_valid():
