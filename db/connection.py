@@ -127,8 +127,6 @@ def _parse(location: Location) -> sa.URL:
 
 @functools.lru_cache(maxsize=16)
 def _engine(url: sa.URL) -> sa.Engine:
-    if url.get_backend_name() != "sqlite":
-        return sa.create_engine(url, pool_pre_ping=True)
-    # Kept for its compiled statements. It holds no connection, so the file may be replaced at any time.
-    options = {"timeout": LOCK_WAIT_S, "isolation_level": None}
+    """Kept for its compiled statements. It holds no connection, so a process may fork, or a file be replaced."""
+    options = {"timeout": LOCK_WAIT_S, "isolation_level": None} if url.get_backend_name() == "sqlite" else {}
     return sa.create_engine(url, connect_args=options, poolclass=sa.NullPool)

@@ -6,6 +6,7 @@ import sys
 import time
 
 import pytest
+import sqlalchemy as sa
 
 from gemmtune.db import best_config, measurements, store
 from gemmtune.db.connection import Database, hide_passwords
@@ -37,6 +38,18 @@ for n in range(1, 16):  # All four race to add the same keys.
     run.accept(run.propose(Entry(environment, Int4Key(n, 128), rows)))
 """
 
+FORKING_READER = """
+import multiprocessing, sys
+from gemmtune.db import best_config
+
+def ask(m):
+    return best_config(m, 8192, 8192, sys.argv[1]).instance
+
+ask(1)
+with multiprocessing.get_context("fork").Pool(4) as pool:
+    print(*pool.map_async(ask, [1, 4096] * 20).get(30))
+"""
+
 
 def test_four_writers_and_a_reader_lose_nothing(location):
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, location, str(number)]) for number in range(4)]
@@ -48,6 +61,23 @@ def test_four_writers_and_a_reader_lose_nothing(location):
     assert sizes == sorted(sizes)
     assert measurements(location).m.value_counts().to_dict() == dict.fromkeys(range(4), 150)
     assert len(store.acceptances(Database(location))) == 60
+
+
+def test_no_connection_to_a_server_outlives_its_call(postgresql):
+    accept(postgresql, entry())
+    assert best_config(1, 8192, 8192, postgresql).config == SMALL
+    server, name = postgresql.rsplit("/", 1)
+    engine = sa.create_engine(f"{server}/postgres", isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    with engine.connect() as connection:
+        connection.exec_driver_sql(f"DROP DATABASE {name}")  # The server refuses this while anyone is connected.
+    with pytest.raises(InputError, match="does not exist"):
+        best_config(1, 8192, 8192, postgresql)
+
+
+def test_processes_forked_after_a_query_get_their_own_answers(location):
+    accept(location, entry())
+    answers = subprocess.check_output([sys.executable, "-c", FORKING_READER, location], text=True, timeout=60)
+    assert answers.split() == [SMALL.instance, LARGE.instance] * 20
 
 
 def measured(m, config=SMALL, **rest):
