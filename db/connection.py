@@ -10,7 +10,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from gemmtune.db import schema
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 
 Location = str | os.PathLike[str]  # an SQLite file, or an SQLAlchemy URL
 DEFAULT_LOCATION = "gemmtune.db"

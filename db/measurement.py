@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Literal
 
-from gemmtune.kernels.problem import Config, Key, Problem
+from gemmtune.kernels.core.problem import Config, Key, Problem
 
 # Times compare only within one stage of one run: a screening is a quick look, and a race is interleaved.
 Stage = Literal["screen", "race", "audit"]

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from gemmtune.db import rows, schema
 from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location, sqlite_path
 from gemmtune.db.run import put_in_force
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 
 BATCH = 10_000
 _VERDICT = ("accepted_by", "accepted_at", "rejected_at")

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from gemmtune.db import store
 from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
-from gemmtune.kernels.errors import InputError, NotTunedError
-from gemmtune.kernels.problem import Config, Device, FieldValue, Key
-from gemmtune.kernels.registry import KEY_TYPES
-from gemmtune.kernels.table import Entry, Table
+from gemmtune.kernels.core.errors import InputError, NotTunedError
+from gemmtune.kernels.core.keys.registry import KEY_TYPES
+from gemmtune.kernels.core.problem import Config, Device, FieldValue, Key
+from gemmtune.kernels.core.table import Entry, Table
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,9 +9,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from gemmtune.db import schema
-from gemmtune.kernels.problem import Config, Device, Environment, Key
-from gemmtune.kernels.registry import KEY_TYPES, make_key
-from gemmtune.kernels.table import Entry, Row, Timing
+from gemmtune.kernels.core.keys.registry import KEY_TYPES, make_key
+from gemmtune.kernels.core.problem import Config, Device, Environment, Key
+from gemmtune.kernels.core.table import Entry, Row, Timing
 
 # The columns that `with_context` adds.
 CONTEXT = (

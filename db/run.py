@@ -11,9 +11,9 @@ import sqlalchemy as sa
 from gemmtune.db import rows, schema
 from gemmtune.db.connection import Database
 from gemmtune.db.measurement import Measurement
-from gemmtune.kernels.problem import Environment
-from gemmtune.kernels.table import Entry
-from gemmtune.kernels.table_file import row_fields
+from gemmtune.kernels.core.problem import Environment
+from gemmtune.kernels.core.table import Entry
+from gemmtune.kernels.core.table_file import row_fields
 
 
 class Run:

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 from gemmtune.db import rows, schema
 from gemmtune.db.connection import Database
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.problem import Config, Device, Environment, Key, Problem
-from gemmtune.kernels.table import Entry, Table
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.problem import Config, Device, Environment, Key, Problem
+from gemmtune.kernels.core.table import Entry, Table
 
 
 class Observation(NamedTuple):

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gemmtune.kernels.problem import Config
-from gemmtune.kernels.table import Entry, Row, Table
-from gemmtune.reports.history import anchor_ratios
+from gemmtune.kernels.core.problem import Config
+from gemmtune.kernels.core.table import Entry, Row, Table
+from gemmtune.reports.history import baseline_ratios
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class RangeChange:
     old: Config
     new: Config
     measured_m: int | None  # the largest M in the range that both sides measured
-    slowdown: float | None  # the new ratio to the anchor over the old one, at that M
+    slowdown: float | None  # the new ratio to the baseline over the old one, at that M
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def compare_entries(old: Entry, new: Entry) -> EntryChange:
 def _ranges(old: Entry, new: Entry) -> Iterator[RangeChange]:
     boundaries = sorted({row.m_min for row in (*old.rows, *new.rows)})
     starts = [next(same) for _, same in itertools.groupby(boundaries, lambda m: (old.row(m).config, new.row(m).config))]
-    before, after = anchor_ratios(old), anchor_ratios(new)
+    before, after = baseline_ratios(old), baseline_ratios(new)
     shared = before.keys() & after.keys()
     for first, last in itertools.zip_longest(starts, (start - 1 for start in starts[1:])):
         was, now = old.row(first).config, new.row(first).config

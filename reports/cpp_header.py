@@ -6,14 +6,14 @@ import re
 from collections.abc import Collection, Sequence
 
 from gemmtune.db.query import only_answer
-from gemmtune.kernels import table_file
-from gemmtune.kernels.ck import instances as ck
-from gemmtune.kernels.ck.key import CkKey
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.table import Entry, Table
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.ck import CkKey
+from gemmtune.kernels.core.table import Entry, Table
+from gemmtune.kernels.families.ck import instances as ck
 
 DEFAULT_NAMESPACE = "gemmtune"
-LONGEST_NAMESPACE = 200
+MAX_NAMESPACE = 200
 
 # No leading or doubled underscore, since C++ reserves such names.
 _IDENTIFIER = re.compile(r"(?!.*__)[A-Za-z][A-Za-z0-9_]*")
@@ -60,8 +60,8 @@ def _shape(entry: Entry) -> tuple[int, int]:
 
 
 def _check_namespace(namespace: str) -> None:
-    if len(namespace) > LONGEST_NAMESPACE:
-        raise InputError(f"a namespace may have at most {LONGEST_NAMESPACE} characters")
+    if len(namespace) > MAX_NAMESPACE:
+        raise InputError(f"a namespace may have at most {MAX_NAMESPACE} characters")
     for part in namespace.split("::"):
         if not _IDENTIFIER.fullmatch(part) or part in _TAKEN.split():
             raise InputError(f"{namespace!r} cannot be a C++ namespace; use a name such as engine or engine::gemm")

@@ -4,8 +4,8 @@ import csv
 import dataclasses
 import io
 
-from gemmtune.kernels.table import Table, Timing
-from gemmtune.kernels.table_file import row_fields
+from gemmtune.kernels.core.table import Table, Timing
+from gemmtune.kernels.core.table_file import row_fields
 
 _ROW_COLUMNS = ("m_min", "m_max", "instance", "kbatch", *(field.name for field in dataclasses.fields(Timing)), "source")
 

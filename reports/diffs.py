@@ -8,10 +8,10 @@ from pathlib import Path
 
 from gemmtune.db import store
 from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
-from gemmtune.kernels import table_file
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.problem import Config
-from gemmtune.kernels.table import Entry, Table
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.problem import Config
+from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.reports import history, wording
 from gemmtune.reports.changes import EntryChange, TableChange, compare_tables
 
@@ -90,7 +90,7 @@ def _entry_paragraphs(change: EntryChange, style: Style) -> Iterator[str]:
         for each in change.ranges
     ]
     if lines:
-        yield style.table([["M", "old", "new", "time / anchor"], *lines])
+        yield style.table([["M", "old", "new", "time / baseline"], *lines])
 
 
 def _place(entry: Entry, style: Style) -> str:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from gemmtune.db import query
 from gemmtune.db.connection import DEFAULT_LOCATION, Location, sqlite_path
-from gemmtune.kernels import table_file
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.files import write_atomically
-from gemmtune.kernels.problem import FieldValue
-from gemmtune.kernels.table import Table
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.files import write_atomically
+from gemmtune.kernels.core.problem import FieldValue
+from gemmtune.kernels.core.table import Table
 from gemmtune.reports.cpp_header import to_cpp
 from gemmtune.reports.csv_table import to_csv
 

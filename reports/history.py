@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from gemmtune.db.store import Acceptance
-from gemmtune.kernels.problem import Device, Key
-from gemmtune.kernels.table import Entry, Timing
+from gemmtune.kernels.core.problem import Device, Key
+from gemmtune.kernels.core.table import Entry, Timing
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class RunSummary:
 
 @dataclass(frozen=True)
 class Drift:
-    """One entry's ratios to the anchor over another's, at the Ms that both measured. Above 1 is slower."""
+    """One entry's ratios to the baseline over another's, at the Ms that both measured. Above 1 is slower."""
 
     mean: float  # geometric
     low: float
@@ -59,13 +59,13 @@ def against_fallback(entry: Entry) -> list[Timing]:
     return [at for at in timings(entry) if at.fallback_us > 0]
 
 
-def anchor_ratios(entry: Entry) -> dict[int, float]:
-    """Time over the anchor's, by M. A race without an anchor stores 0 for it."""
+def baseline_ratios(entry: Entry) -> dict[int, float]:
+    """Time over the baseline's, by M. A race without a baseline stores 0 for it."""
     return {at.measured_m: at.time_us / at.anchor_us for at in timings(entry) if at.anchor_us > 0}
 
 
 def drift(entry: Entry, base: Entry) -> Drift | None:
-    """None if they share no M: the anchor is other work at another M, so those ratios do not compare."""
-    before = anchor_ratios(base)
-    shares = [ratio / before[m] for m, ratio in anchor_ratios(entry).items() if m in before]
+    """None if they share no M: the baseline is other work at another M, so those ratios do not compare."""
+    before = baseline_ratios(base)
+    shares = [ratio / before[m] for m, ratio in baseline_ratios(entry).items() if m in before]
     return Drift(statistics.geometric_mean(shares), min(shares), max(shares)) if shares else None

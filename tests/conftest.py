@@ -35,7 +35,7 @@ def _fresh_state(monkeypatch):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def where(request):
+def device(request):
     return torch.device(request.param)
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.problem import Config, Device, Environment
-from gemmtune.kernels.table import Entry, Row, Timing
+from gemmtune.kernels.core.problem import Config, Device, Environment
+from gemmtune.kernels.core.table import Entry, Row, Timing
+from gemmtune.kernels.formats.int4.format import Int4Key
 
 ROOT = Path(__file__).parent.parent
 H100 = Device("NVIDIA H100 80GB HBM3", "sm_90", 132)

@@ -26,10 +26,10 @@ def test_querying_does_not_import_torch(tmp_path, line):
     assert "torch" not in loaded
 
 
-def test_serving_imports_none_of_the_tuners_libraries(tmp_path, where):
-    weights = f"x = torch.randn(64, 128, device='{where}').half()"
+def test_serving_imports_none_of_the_tuners_libraries(tmp_path, device):
+    weights = f"x = torch.randn(64, 128, device='{device}').half()"
     loaded = modules_after(
         f"import torch; from gemmtune.kernels import *; {weights}; int4_gemm(x, quantize_int4(x))", tmp_path
     )
-    assert "gemmtune.kernels.dispatch" in loaded
+    assert "gemmtune.kernels.dispatch.dispatcher" in loaded
     assert not loaded & {"optuna", "sqlalchemy", "pandas", "sklearn", "scipy", "typer"}

@@ -10,7 +10,8 @@ from tests.samples import ROOT, python
 
 SERVE = """
 import sys, torch, gemmtune.kernels
-from gemmtune.kernels import catalog, int4_gemm, load_table, quantize_int4
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels import int4_gemm, load_table, quantize_int4
 from gemmtune.tuner.search import history
 assert gemmtune.kernels.__file__.startswith(sys.argv[1])
 assert history.read() and all(each.source_hash() for each in catalog.instances("int4").values())

@@ -1,8 +1,8 @@
 """The shipped data fits today's kernels. If not: python -m gemmtune.tuner.dev.regenerate"""
 
-from gemmtune.kernels import catalog
-from gemmtune.kernels.dispatch import Dispatcher, shipped_table
-from gemmtune.kernels.problem import Problem
+from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch.dispatcher import Dispatcher, shipped_table
 from gemmtune.tuner.dev.regenerate import shipped_keys
 from gemmtune.tuner.search import history
 from tests.samples import H100, H200
@@ -16,7 +16,7 @@ def test_the_tables_cover_every_preset_with_measured_rows():
 def test_every_shipped_row_is_current_and_served_by_default():
     for entry in shipped_table():
         for row in entry.rows:
-            assert row.source == catalog.instances(entry.key.op)[row.config.instance].source_hash()
+            assert row.source == catalog.instances(entry.key)[row.config.instance].source_hash()
             for device in (H100, H200):
                 assert Dispatcher().resolve(Problem(entry.key, row.m_min), device) == row.config
 

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gemmtune.kernels.errors import CompileError
-from gemmtune.kernels.files import write_atomically
+from gemmtune.kernels.core.errors import CompileError
+from gemmtune.kernels.core.files import write_atomically
 
-INCLUDE_PATH = (Path(__file__).with_name("include"), Path(__file__).parent.parent)
+INCLUDE_PATH = (Path(__file__).with_name("include"), Path(__file__).parent.parent / "ops")
 INSTANCE_HEADER = "instance.cuh"
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from gemmtune.kernels.cuda import compiler
-from gemmtune.kernels.devices import describe
+from gemmtune.kernels.cuda.devices import describe
 
 _THREADS, _BLOCKS_AN_SM = 512, 4
 
@@ -21,9 +21,9 @@ def read_only(data: torch.Tensor) -> None:
 
 
 @functools.cache
-def _reader(where: torch.device) -> Callable[..., None]:
+def _reader(device: torch.device) -> Callable[..., None]:
     from gemmtune.kernels.cuda import driver
 
-    device = describe(where)
-    cubin = compiler.build(compiler.Source(Path(__file__).with_suffix(".cu")), "", device.arch)
-    return driver.launcher(cubin, where.index, (device.sm_count * _BLOCKS_AN_SM, 1), _THREADS, 0)
+    target = describe(device)
+    cubin = compiler.build(compiler.Source(Path(__file__).with_suffix(".cu")), "", target.arch)
+    return driver.launcher(cubin, device.index, (target.sm_count * _BLOCKS_AN_SM, 1), _THREADS, 0)

@@ -2,11 +2,11 @@
 
 import functools
 
-from gemmtune.kernels.problem import Device
+from gemmtune.kernels.core.problem import Device
 
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 REGISTERS_A_LANE = 512  # in each of an SM's four partitions
-MOST_REGISTERS = 255
+MAX_REGISTERS = 255
 # A cluster must lie in one GPC. These sizes give the cluster counts that the driver reports for an H100 SXM; its
 # other 8 SMs serve only clusters of one or two.
 _H100_GPC_SIZES, _H100_SMS = (8, 16, 16, 16, 16, 16, 18, 18), 132
@@ -20,7 +20,7 @@ def shared_bytes(device: Device) -> int:
 def resident_blocks(device: Device, warps: int, registers: int, shared: int) -> int:
     """The blocks of this size that an SM holds at once; 0 if none fits."""
     warps_that_fit = min(48, 4 * (REGISTERS_A_LANE // (registers + -registers % 8)))
-    by_registers = warps_that_fit // warps if registers <= MOST_REGISTERS else 0
+    by_registers = warps_that_fit // warps if registers <= MAX_REGISTERS else 0
     return min(by_registers, shared_bytes(device) // (shared + _RESERVED_BYTES))
 
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from gemmtune.kernels.problem import ceil_div
+from gemmtune.kernels.core.problem import ceil_div
 
-MOST_HELPERS_OF_A_TILE = 31  # A lane watches each helper's flag, and one more the owner's.
+MAX_HELPERS_OF_A_TILE = 31  # A lane watches each helper's flag, and one more the owner's.
 FLAG_BYTES = 128
 
 
@@ -45,7 +45,7 @@ class StreamSchedule(NamedTuple):
         for tail in range(steps * helpers // (split + helpers) if helpers else 0, 0, -1):
             share = ceil_div(split * tail, helpers)
             segments = ceil_div(share, tail) + (share % tail > 0 and tail % share > 0)
-            if share + segments * handover <= steps - tail and ceil_div(tail, share) < MOST_HELPERS_OF_A_TILE:
+            if share + segments * handover <= steps - tail and ceil_div(tail, share) < MAX_HELPERS_OF_A_TILE:
                 return cls(m_blocks, n_blocks, steps, tiles - split, split, steps - tail, share)
         return cls(m_blocks, n_blocks, steps, tiles, 0, steps, 0)
 

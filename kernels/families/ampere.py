@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from gemmtune.kernels.core.problem import Device
 from gemmtune.kernels.cuda import compiler, limits
 from gemmtune.kernels.families.binding import Binding, Matrix
+from gemmtune.kernels.families.instance import Family, K
 from gemmtune.kernels.families.nvrtc import NvrtcInstance
-from gemmtune.kernels.family import Family, K
-from gemmtune.kernels.problem import Device
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class AmpereInstance(NvrtcInstance[K]):
 
     def resident(self, key: K, device: Device) -> int:
         estimate = self.strips * (self.block_m // 2 + 20) + self.block_m // 2 + 80
-        registers = min(estimate + self.operation_registers + self.format_registers(key), limits.MOST_REGISTERS)
+        registers = min(estimate + self.operation_registers + self.format_registers(key), limits.MAX_REGISTERS)
         return limits.resident_blocks(device, self.threads // 32, registers, self.shared_bytes(key))
 
     def constants(self, key: K, device: Device) -> dict[str, int | str]:

@@ -9,8 +9,8 @@ from typing import ClassVar, Generic, NamedTuple
 
 import torch
 
-from gemmtune.kernels.family import K, Launch
-from gemmtune.kernels.problem import Problem
+from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.families.instance import K, Launch
 
 TILE_N = 64
 PLAIN_ROW_BYTES = 128

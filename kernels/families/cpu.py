@@ -9,8 +9,8 @@ from typing import ClassVar, Protocol
 
 import torch
 
-from gemmtune.kernels.family import Family, Footprint, Instance, K, Launch, python_source_hash
-from gemmtune.kernels.problem import Device, Problem, ceil_div
+from gemmtune.kernels.core.problem import Device, Problem, ceil_div
+from gemmtune.kernels.families.instance import Family, Footprint, Instance, K, Launch, python_source_hash
 
 # A block of the weights [N, K] in float32. Its slices start on whole tiles, and it may come with their padding.
 Reader = Callable[[slice, slice], torch.Tensor]
@@ -37,7 +37,7 @@ class CpuInstance(Instance[K]):
     def footprint(self, problem: Problem[K], kbatch: int, device: Device) -> Footprint:
         return self.plain_footprint(problem, kbatch, device, stages=1, warps=1)
 
-    def bind(self, problem: Problem[K], kbatch: int, where: torch.device) -> Launch:
+    def bind(self, problem: Problem[K], kbatch: int, device: torch.device) -> Launch:
         return self.adapt(problem.key, functools.partial(self._run, kbatch))
 
     @torch.inference_mode()

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from gemmtune.kernels.core.keys.dense import TILE_K
+from gemmtune.kernels.core.problem import Device, Problem, ceil_div
 from gemmtune.kernels.cuda import compiler, limits
 from gemmtune.kernels.cuda.schedule import ClusterSchedule
 from gemmtune.kernels.families.binding import Binding, Matrix
+from gemmtune.kernels.families.instance import Family, Footprint, K
 from gemmtune.kernels.families.nvrtc import Grid, NvrtcInstance
-from gemmtune.kernels.family import Family, Footprint, K
-from gemmtune.kernels.packed.key import TILE_K
-from gemmtune.kernels.problem import Device, Problem, ceil_div
 
-LARGEST_CLUSTER = 8
+MAX_CLUSTER = 8
 PRODUCER_REGISTERS = 32
 
 
@@ -31,7 +31,7 @@ class HopperInstance(NvrtcInstance[K]):
 
     @property
     def kbatches(self) -> Sequence[int]:
-        return (1, 2, 8) if self.stream_k else (1, 2, 3, 4, 5, 6, LARGEST_CLUSTER)
+        return (1, 2, 8) if self.stream_k else (1, 2, 3, 4, 5, 6, MAX_CLUSTER)
 
     @property
     def k_tiles(self) -> int:
@@ -72,7 +72,7 @@ class HopperInstance(NvrtcInstance[K]):
 
     def shared_bytes(self, key: K) -> int:
         # The inbox of cluster_k.cuh reuses the ring. Dealing out its units rounds up by at most one for each part.
-        inbox = 0 if self.stream_k else self.teams * (self.block_m * self.block_n * 4 + LARGEST_CLUSTER * 512)
+        inbox = 0 if self.stream_k else self.teams * (self.block_m * self.block_n * 4 + MAX_CLUSTER * 512)
         return max(self.ring_bytes(key), inbox) + self.binding.notes_bytes(key) + (2 * self.stages + 1) * 8
 
     def resident(self, key: K, device: Device) -> int:

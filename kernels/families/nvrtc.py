@@ -9,12 +9,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from gemmtune.kernels.core.problem import Device, Key, Problem, ceil_div
 from gemmtune.kernels.cuda import compiler
+from gemmtune.kernels.cuda.devices import allocator, describe
 from gemmtune.kernels.cuda.schedule import ClusterSchedule, StreamSchedule
-from gemmtune.kernels.devices import allocator, describe
 from gemmtune.kernels.families.binding import TILE_N, Binding, Kernel, Matrix
-from gemmtune.kernels.family import Footprint, Instance, K, Launch
-from gemmtune.kernels.problem import Device, Key, Problem, ceil_div
+from gemmtune.kernels.families.instance import Footprint, Instance, K, Launch
 
 
 class Grid(NamedTuple):
@@ -129,19 +129,22 @@ class NvrtcInstance(Instance[K]):
     def cubin(self, key: K, device: Device) -> bytes:
         return _build(self, key, device)
 
-    def bind(self, problem: Problem[K], kbatch: int, where: torch.device) -> Launch:
+    def bind(self, problem: Problem[K], kbatch: int, device: torch.device) -> Launch:
         from gemmtune.kernels.cuda import driver
 
-        key, device = problem.key, describe(where)
-        blocks, cluster, scratch_bytes, schedule, _ = self.grid(problem, kbatch, device)
-        cubin, new_scratch = self.cubin(key, device), allocator((scratch_bytes,), torch.uint8, where)
-        run = driver.launcher(cubin, where.index, blocks, self.threads, self.shared_bytes(key), cluster)
+        key, target = problem.key, describe(device)
+        blocks, cluster, scratch_bytes, schedule, _ = self.grid(problem, kbatch, target)
+        cubin, new_scratch = self.cubin(key, target), allocator((scratch_bytes,), torch.uint8, device)
+        run = driver.launcher(cubin, device.index, blocks, self.threads, self.shared_bytes(key), cluster)
 
         def run_with_scratch(*recipe: object) -> None:
             scratch = new_scratch()  # Scratch of its own makes a call safe beside any other, in any stream or graph.
             run(*recipe, scratch.data_ptr())
 
-        call, activations = run_with_scratch if scratch_bytes else run, functools.partial(self.activations, where.index)
+        call, activations = (
+            run_with_scratch if scratch_bytes else run,
+            functools.partial(self.activations, device.index),
+        )
         numbers = struct.pack(f"{len(schedule)}i", *schedule)
         kernel = Kernel(self.block_m, self.block_k, self.alignment, activations, numbers, call)
         return self.binding.launch(problem, kernel)

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 
 
 def recompute(model: nn.Module, name: str) -> torch.Tensor:

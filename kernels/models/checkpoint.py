@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.models.scheme import read_json, read_scheme
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

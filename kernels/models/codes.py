@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.packing import SYMMETRIC_ZERO, Int4Weight, pack_int4
-from gemmtune.kernels.packed.key import PER_CHANNEL, largest_group_in
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.dense import PER_CHANNEL, largest_group_in
+from gemmtune.kernels.formats.int4.packing import SYMMETRIC_ZERO, Int4Weight, pack_int4
 
 
 @dataclass(frozen=True, eq=False)

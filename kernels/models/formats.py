@@ -4,10 +4,10 @@ import warnings
 
 import torch
 
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.packing import LARGEST_CODE, SYMMETRIC_ZERO
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.problem import ceil_div
+from gemmtune.kernels.formats.int4.packing import MAX_CODE, SYMMETRIC_ZERO
 from gemmtune.kernels.models.codes import Codes
-from gemmtune.kernels.problem import ceil_div
 
 WORD_CODES = 8
 ONE_IN_EACH_NIBBLE = 0x11111111
@@ -73,7 +73,7 @@ def _gptq_zeros(qzeros: torch.Tensor, q: torch.Tensor, version: int) -> torch.Te
     if version == 1:
         # GPTQModel subtracts from the whole word, so a zero point of 0 borrows from its neighbour. This repays it.
         zeros = _nibbles(qzeros + ONE_IN_EACH_NIBBLE)[:, : len(q)]
-        if (stored == LARGEST_CODE).any():
+        if (stored == MAX_CODE).any():
             warnings.warn(
                 f"{label} hold a zero point of 0, which AutoGPTQ stores wrongly; it is read as GPTQModel writes it",
                 stacklevel=1,

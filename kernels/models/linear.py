@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.gemm import int4_gemm
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.int4.packing import Int4Weight, quantize_int4
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.formats.int4.format import Int4Key
+from gemmtune.kernels.formats.int4.packing import Int4Weight, quantize_int4
+from gemmtune.kernels.formats.packed.packing import convert_scales
+from gemmtune.kernels.formats.tensors import TORCH_DTYPES, dtype_name
 from gemmtune.kernels.models import formats, saved
 from gemmtune.kernels.models.codes import Codes, pack_codes
 from gemmtune.kernels.models.naming import naming
-from gemmtune.kernels.packed.packing import convert_scales
-from gemmtune.kernels.tensors import TORCH_DTYPES, dtype_name
+from gemmtune.kernels.ops.int4.gemm import int4_gemm
 
 
 class Int4Linear(nn.Module):

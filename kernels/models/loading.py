@@ -7,13 +7,13 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.problem import ceil_div
+from gemmtune.kernels.formats.tensors import dtype_name
 from gemmtune.kernels.models.buffers import recompute
 from gemmtune.kernels.models.checkpoint import Checkpoint
 from gemmtune.kernels.models.linear import Int4Linear
 from gemmtune.kernels.models.naming import naming
-from gemmtune.kernels.problem import ceil_div
-from gemmtune.kernels.tensors import dtype_name
 
 # A layer's tensors in each format: those that it must have, the codes first, and those that it may have.
 _GPTQ = ("qweight", "scales", "qzeros"), ("g_idx", "bias")
@@ -108,7 +108,7 @@ def _layer(checkpoint: Checkpoint, name: str, linear: nn.Linear, device: torch.d
 
 
 def _dense_tensors(
-    model: nn.Module, places: dict[str, Tensor], checkpoint: Checkpoint, device: torch.device | str | None
+    model: nn.Module, places: dict[str, Tensor], checkpoint: Checkpoint, target: torch.device | str | None
 ) -> dict[str, Tensor]:
     """A new value for each name. Tied names stay tied, unless the checkpoint gives them different values."""
     ties: dict[Tensor, list[str]] = defaultdict(list)
@@ -116,14 +116,14 @@ def _dense_tensors(
         ties[tensor].append(name)
     persistent, loaded = set(model.state_dict()), {}
     for old, names in ties.items():
-        where = _destination(old, device)
-        values = {name: _like(old, checkpoint.read(name, where), name) for name in names if name in checkpoint.names}
+        device = _destination(old, target)
+        values = {name: _like(old, checkpoint.read(name, device), name) for name in names if name in checkpoint.names}
         if values:
             first = next(iter(values.values()))
         elif persistent.intersection(names):
             raise InputError(f"it lacks {names[0]}; check for a missing shard, and build the model from its config")
         else:
-            first = (recompute(model, names[0]) if old.is_meta else old).to(where)
+            first = (recompute(model, names[0]) if old.is_meta else old).to(device)
         for name in names:
             value = values.get(name, first)
             loaded[name] = first if value is first or torch.equal(value, first) else value

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 
 
 @contextmanager

@@ -2,9 +2,9 @@
 
 import torch
 
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.packing import Int4Weight
-from gemmtune.kernels.packed.layout import LAYOUT_VERSION
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.formats.int4.packing import Int4Weight
+from gemmtune.kernels.formats.packed.layout import LAYOUT_VERSION
 
 _DTYPES = (torch.float16, torch.bfloat16)  # Files hold a position in this tuple.
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 
 GPTQ_FILE, AWQ_FILE = "quantize_config.json", "quant_config.json"  # Older checkpoints have only one of these.
 

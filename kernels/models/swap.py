@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.models.linear import Int4Linear
 from gemmtune.kernels.models.naming import naming
 

@@ -12,14 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from gemmtune.kernels.table import Entry
+from gemmtune.kernels.core.table import Entry
 from gemmtune.reports import history, wording
 from gemmtune.reports.page.findings import Shape
 
 BLUE, ORANGE, INK, GREY, RULE = "#1f66c1", "#d9730d", "#1c2430", "#667085", "#e6e9ee"
 # A KBatch up to their number has one colour on every chart. Larger ones take those that a chart leaves free.
 KBATCH_COLOURS = (BLUE, ORANGE, "#12917a", "#c2407e", "#7c5cc4", "#45aee0", "#8a6d3b", INK, "#98a2b3")
-LONGEST_LABEL = 36
+MAX_LABEL = 36
 STYLE = {
     "svg.fonttype": "none",  # Text stays text: small, and found by a search.
     "text.parse_math": False,  # A name may hold dollar signs.
@@ -55,7 +55,7 @@ def draw(shape: Shape, name: str) -> str:
         ms = _m_limits(shape.entry)
         _times(_panel(figure, "Time, µs", (0.045, 0.555, 0.42, 0.395), ms), shape, ms)
         _gains(_panel(figure, "Gain over the fallback", (0.045, 0.305, 0.42, 0.145), ms), shape)
-        _trend(_panel(figure, "Time / anchor by night, against the latest", (0.045, 0.055, 0.42, 0.145)), shape)
+        _trend(_panel(figure, "Time / baseline by night, against the latest", (0.045, 0.055, 0.42, 0.145)), shape)
         _choices(_panel(figure, "Chosen instance", (0.68, 0.055, 0.315, 0.895), ms), shape.entry, ms)
         svg = io.StringIO()
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
@@ -120,7 +120,7 @@ def _trend(axes: Axes, shape: Shape) -> None:
     drifts = {x: found for x, night in enumerate(nights) if (found := history.drift(night.entry, shape.entry))}
     if len(drifts) < 2:
         axes.set_xticks([])
-        lack = "No earlier night measured the same M" if drifts else "No anchor was measured"
+        lack = "No earlier night measured the same M" if drifts else "No baseline was measured"
         _say(axes, lack if nights[1:] else "One night so far")
         return
     lows, highs = [each.low for each in drifts.values()], [each.high for each in drifts.values()]
@@ -166,7 +166,7 @@ def _kbatch_colours(kbatches: Sequence[int]) -> dict[int, str]:
 
 def _label(instance: str) -> str:
     name = wording.printable(instance)
-    return name if len(name) <= LONGEST_LABEL else f"{name[: LONGEST_LABEL - 1]}…"
+    return name if len(name) <= MAX_LABEL else f"{name[: MAX_LABEL - 1]}…"
 
 
 def _ratio_axis(axes: Axes, ratios: Sequence[float]) -> None:

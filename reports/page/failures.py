@@ -6,8 +6,8 @@ from datetime import datetime
 
 from gemmtune.db import query, store
 from gemmtune.db.connection import Database
-from gemmtune.kernels.problem import Config, Device, FieldValue, Key
-from gemmtune.kernels.registry import KEY_TYPES, make_key
+from gemmtune.kernels.core.keys.registry import KEY_TYPES, make_key
+from gemmtune.kernels.core.problem import Config, Device, FieldValue, Key
 
 
 @dataclass(frozen=True)

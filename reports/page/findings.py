@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from gemmtune.db import query, store
 from gemmtune.db.connection import Database, Location
 from gemmtune.db.store import Acceptance
-from gemmtune.kernels.errors import NotTunedError
-from gemmtune.kernels.problem import FieldValue
-from gemmtune.kernels.table import Entry
+from gemmtune.kernels.core.errors import NotTunedError
+from gemmtune.kernels.core.problem import FieldValue
+from gemmtune.kernels.core.table import Entry
 from gemmtune.reports import history
 from gemmtune.reports.changes import EntryChange, compare_entries
 from gemmtune.reports.page.failures import Failure, failures

@@ -4,8 +4,8 @@ import os
 import statistics
 
 from gemmtune.db.connection import DEFAULT_LOCATION, Location
-from gemmtune.kernels.files import write_atomically
-from gemmtune.kernels.problem import MEMORY_BOUND_ROWS, FieldValue
+from gemmtune.kernels.core.files import write_atomically
+from gemmtune.kernels.core.problem import MEMORY_BOUND_ROWS, FieldValue
 from gemmtune.reports import wording
 from gemmtune.reports.exporters import checked_output
 from gemmtune.reports.page import roofline

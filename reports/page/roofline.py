@@ -1,13 +1,13 @@
-"""A shape's roofline, from the anchors that were raced beside its rows. ckProfiler races none, so gives no roofline."""
+"""A shape's roofline, from the baselines that were raced beside its rows. ckProfiler races none, so gives no roofline."""
 
 import statistics
 from dataclasses import dataclass
 
-from gemmtune.kernels.problem import Key
-from gemmtune.kernels.table import Entry
+from gemmtune.kernels.core.problem import Key
+from gemmtune.kernels.core.table import Entry
 from gemmtune.reports.history import timings
 
-# Where a problem is memory-bound the anchor only reads the weights; elsewhere it is a library GEMM.
+# Where a problem is memory-bound the baseline only reads the weights; elsewhere it is a library GEMM.
 COMPUTE_BOUND_M = 512  # Below this the library GEMM waits for its weights, and understates the device.
 # So it does where the rows are shared out among many weights. This is what 16-bit weights give at COMPUTE_BOUND_M.
 COMPUTE_BOUND_FLOPS_PER_BYTE = 512

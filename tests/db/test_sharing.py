@@ -13,9 +13,9 @@ from gemmtune.db.connection import Database, hide_passwords
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.merging import Added, merge
 from gemmtune.db.run import Run
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.problem import Config, Problem
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.problem import Config, Problem
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports import export
 from tests.db.conftest import PASSWORD
 from tests.db.test_store import accept
@@ -26,7 +26,7 @@ import sys
 from gemmtune.db.connection import Database
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.run import Run
-from gemmtune.kernels.int4.key import Int4Key
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.kernels.problem import *
 from gemmtune.kernels.table import *
 

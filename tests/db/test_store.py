@@ -9,9 +9,9 @@ from gemmtune.db import best_config, measurements, schema, store
 from gemmtune.db.connection import Database
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.run import Run
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.problem import Config, Device, Problem
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.problem import Config, Device, Problem
+from gemmtune.kernels.formats.int4.format import Int4Key
 from tests.samples import H100, H200, KEY, LARGE, ROOT, SMALL, entry, environment
 
 

@@ -8,30 +8,32 @@ import sys
 
 import torch
 
-from gemmtune.kernels import Config, batched_gemm, catalog, devices, grouped_gemm, int4x4_gemm, pack_int4, pack_int4x4
-from gemmtune.kernels.batched.key import BatchedKey
-from gemmtune.kernels.grouped.key import GroupedKey, format_groups, largest_sizes
-from gemmtune.kernels.int4x4.key import Int4x4Key
-from gemmtune.kernels.packed.key import GROUP_SIZES
-from gemmtune.kernels.packed.workload import GEMMS, random_weights
-from gemmtune.kernels.problem import DTYPES
-from gemmtune.kernels.registry import KEY_TYPES
-from gemmtune.kernels.tensors import TORCH_DTYPES
+from gemmtune.kernels import Config, batched_gemm, grouped_gemm, int4x4_gemm, pack_int4, pack_int4x4
+from gemmtune.kernels.core.keys.batched import BatchedKey
+from gemmtune.kernels.core.keys.dense import GROUP_SIZES
+from gemmtune.kernels.core.keys.grouped import GroupedKey, format_groups, largest_sizes
+from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
+from gemmtune.kernels.core.keys.registry import KEY_TYPES
+from gemmtune.kernels.core.problem import DTYPES
+from gemmtune.kernels.cuda import devices
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.formats.tensors import TORCH_DTYPES
+from gemmtune.kernels.ops.packed.workload import GEMMS, random_weights
 from tests.samples import assert_product
 
 OPS = ("int4", "int8", "grouped", "batched", "int4x4")
 
 
-def instances_of(op, family, where):
+def instances_of(op, family, device):
     """Those that can run whatever `draw` makes for them."""
-    device = devices.describe(where)
+    target = devices.describe(device)
     largest = {
         "int4": [{"group_size": 32, "zero_points": True}],
         "int8": [{"group_size": 32}],
         "grouped": [{"group_size": 32, "zero_points": True, "experts": 70}, {"bits": 16, "experts": 70}],
     }
     keys = [KEY_TYPES[op](64, 128, **fields) for fields in largest.get(op, [{}])]
-    return list(dict.fromkeys(each for key in keys for each in catalog.competitors(key, device, family)))
+    return list(dict.fromkeys(each for key in keys for each in catalog.competitors(key, target, family)))
 
 
 def draw(op, instance, seed, size=3):
@@ -67,13 +69,13 @@ def draw(op, instance, seed, size=3):
 class Inputs:
     """Tensors that lie in wider ones full of NaN, so that reading or writing outside them shows."""
 
-    def __init__(self, key, m, where):
-        self.chance, self.where, self._frames = random.Random(f"{key} {m}"), where, []
+    def __init__(self, key, m, device):
+        self.chance, self.device, self._frames = random.Random(f"{key} {m}"), device, []
         self.dtype = TORCH_DTYPES[key.dtype] if key.op != "int4x4" else torch.int32
 
     def values(self, *shape):
         margin = self.chance.choice([0, 3, 8 + -shape[-1] % 8])
-        frame = torch.full((*shape[:-1], shape[-1] + margin), torch.nan, dtype=self.dtype, device=self.where)
+        frame = torch.full((*shape[:-1], shape[-1] + margin), torch.nan, dtype=self.dtype, device=self.device)
         return frame[..., : shape[-1]].normal_(0.5)
 
     def maybe(self, *shape):
@@ -81,7 +83,7 @@ class Inputs:
 
     def out(self, *shape, margin=0):
         poison, count = torch.nan if self.dtype.is_floating_point else -(2**31), torch.Size(shape[:-1]).numel()
-        frame = torch.full((count * (shape[-1] + margin) + 128,), poison, dtype=self.dtype, device=self.where)
+        frame = torch.full((count * (shape[-1] + margin) + 128,), poison, dtype=self.dtype, device=self.device)
         out = frame[64:-64].view(*shape[:-1], shape[-1] + margin)[..., : shape[-1]]
         self._frames.append((frame, frame.clone(), out, poison))
         return out
@@ -93,7 +95,7 @@ class Inputs:
 
 
 def check_packed(key, m, config, make):
-    (w, values), x, bias = random_weights(key, make.where), make.values(m, key.k), make.maybe(key.n)
+    (w, values), x, bias = random_weights(key, make.device), make.values(m, key.k), make.maybe(key.n)
     y = GEMMS[key.bits](x, w, bias, out=make.out(m, key.n), config=config)
     assert_product(y, x, values, bias)
     assert torch.equal(GEMMS[key.bits](x, w, bias, config=config), y)
@@ -104,8 +106,8 @@ def grouped_weights(key, make, *shape):
         w = make.values(*shape)
         return w, w
     groups = (*shape[:-1], key.int4(shape[-2:]).row_groups)
-    q, zeros = (torch.randint(16, size, device=make.where, dtype=torch.uint8) for size in (shape, groups))
-    scales = (torch.rand(groups, device=make.where) / 100 + 0.002).to(make.dtype)
+    q, zeros = (torch.randint(16, size, device=make.device, dtype=torch.uint8) for size in (shape, groups))
+    scales = (torch.rand(groups, device=make.device) / 100 + 0.002).to(make.dtype)
     values = (q.view(*groups, -1).float() - (zeros[..., None] if key.zero_points else 8)) * scales[..., None]
     return pack_int4(q, scales, zeros if key.zero_points else None), values.flatten(-2)
 
@@ -132,7 +134,7 @@ def check_stacked(key, m, config, make):
     (w, values), x, experts = grouped_weights(key, make, key.experts, key.n, key.k), make.values(m, key.k), key.experts
     busy = make.chance.choices(range(experts), k=4)
     owners = sorted(make.chance.choices(busy, k=make.chance.choice([m, m, m // 2])))  # Some rows may be left over.
-    counts = torch.tensor([owners.count(e) for e in range(experts)], device=make.where)
+    counts = torch.tensor([owners.count(e) for e in range(experts)], device=make.device)
     counts = counts.to(make.chance.choice([torch.int32, torch.int64]))
     bias, residual = make.maybe(experts, key.n), make.maybe(m, key.n)
     y = grouped_gemm(x, w, counts, bias=bias, residual=residual, out=make.out(m, key.n, margin=2), config=config)
@@ -159,13 +161,13 @@ def check_batched(key, m, config, make):
 
 
 def check_int4x4(key, m, config, make):
-    a, b = (torch.randint(-8, 8, (rows, key.k), device=make.where) for rows in (m, key.n))
+    a, b = (torch.randint(-8, 8, (rows, key.k), device=make.device) for rows in (m, key.n))
     y = int4x4_gemm(pack_int4x4(a), pack_int4x4(b), out=make.out(m, key.n), config=config)
     assert torch.equal(y.double(), a.double() @ b.double().T)
 
 
-def check(key, m, config, where):
-    make = Inputs(key, m, where)
+def check(key, m, config, device):
+    make = Inputs(key, m, device)
     if key.op == "grouped":
         (check_listed if key.groups else check_stacked)(key, m, config, make)
     else:
@@ -173,27 +175,27 @@ def check(key, m, config, where):
     make.assert_nothing_else_was_written()
 
 
-def check_all(cases, where):
+def check_all(cases, device):
     def build(case):
-        catalog.instances(case[0].op)[case[2].instance].compile(case[0], devices.describe(where))
+        catalog.instances(case[0])[case[2].instance].compile(case[0], devices.describe(device))
 
     with catalog.compile_pool() as pool:
         list(pool.map(build, cases))
     for case in cases:
         try:
-            check(*case, where)
+            check(*case, device)
         except AssertionError as error:
             raise AssertionError(case) from error
     return len(cases)
 
 
-def cuda_cases(op, where, stride=1, seeds=1, size=3):
+def cuda_cases(op, device, stride=1, seeds=1, size=3):
     """The seeds run on from one instance to the next, so that a sample of few has every form."""
-    families = [name for name in ("hopper", "ampere") if name in catalog.families(op, devices.describe(where))]
-    sample = [each for family in families for each in instances_of(op, family, where)[::stride]]
+    families = [name for name in ("hopper", "ampere") if name in catalog.families(op, devices.describe(device))]
+    sample = [each for family in families for each in instances_of(op, family, device)[::stride]]
     return [draw(op, each, index * seeds + seed, size) for index, each in enumerate(sample) for seed in range(seeds)]
 
 
 if __name__ == "__main__":
-    where = torch.device(sys.argv[1])
-    print(check_all([case for op in OPS for case in cuda_cases(op, where, int(sys.argv[2]))], where), "cases pass")
+    device = torch.device(sys.argv[1])
+    print(check_all([case for op in OPS for case in cuda_cases(op, device, int(sys.argv[2]))], device), "cases pass")

@@ -2,7 +2,7 @@
 
 from gemmtune.db.connection import Database
 from gemmtune.db.run import Run
-from gemmtune.kernels.table import Entry, Row, Timing
+from gemmtune.kernels.core.table import Entry, Row, Timing
 from tests.samples import H100, KEY, environment
 
 

@@ -6,12 +6,12 @@ from typing import ClassVar
 import pytest
 
 from gemmtune.db import best_config
-from gemmtune.kernels.ck.key import CkKey
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.ladder import LARGEST_M
-from gemmtune.kernels.problem import LARGEST_SIDE, Config, Device, Environment, Key
-from gemmtune.kernels.table import Table
+from gemmtune.kernels.core.buckets import MAX_M
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.ck import CkKey
+from gemmtune.kernels.core.problem import MAX_SIDE, Config, Device, Environment, Key
+from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports import export
 from gemmtune.reports.cpp_header import to_cpp
 from tests.reports.cpp import compile_and_run, documented
@@ -71,10 +71,10 @@ def random_entry(rng, n, k):
 
 
 def test_the_header_agrees_with_python_at_every_boundary_and_at_random_points(db, tmp_path):
-    rng, sides = random.Random(0), (128, 256, 8192, 29696, LARGEST_SIDE)
+    rng, sides = random.Random(0), (128, 256, 8192, 29696, MAX_SIDE)
     shapes = [(n, k) for n in sides for k in sides if n != k]
     entries = {shape: random_entry(rng, *shape) for shape in shapes}
-    entries[8192, 256] = ranges((1, SMALL), (LARGEST_M, Config("last", 3)), key=Int4Key(8192, 256))
+    entries[8192, 256] = ranges((1, SMALL), (MAX_M, Config("last", 3)), key=Int4Key(8192, 256))
     night(db, *entries.values())
     export(tmp_path / "table.h", db, namespace="a::b")
 
@@ -95,8 +95,8 @@ def test_text_from_the_database_stays_text(db, tmp_path):
     main = ["#include <cstdio>", "int main() {"]
     for number, text in enumerate(HOSTILE):
         path = db.with_name(f"{number}.db")
-        where = Environment(Device(text, text, 1), text, text, text)
-        night(path, replace(entry(small=Config(text)), environment=where))
+        device = Environment(Device(text, text, 1), text, text, text)
+        night(path, replace(entry(small=Config(text)), environment=device))
         assert export(tmp_path / f"{number}.h", path, namespace=f"n{number}").isascii()
         main.insert(0, f'#include "{number}.h"')
         main.append(

@@ -5,11 +5,11 @@ from markdown_it import MarkdownIt
 
 from gemmtune.db.connection import Database
 from gemmtune.db.run import Run
-from gemmtune.kernels import table_file
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.problem import Config, Device
-from gemmtune.kernels.table import Table
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.problem import Config, Device
+from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports import diff
 from gemmtune.reports.changes import compare_entries
 from tests.reports.nights import night, ranges, timing
@@ -53,7 +53,7 @@ def test_a_moved_boundary_shows_only_the_ms_that_it_crossed(compare):
         "",
         f"{KEY} on {H100.name}",
         "",
-        "  M      old         new         time / anchor",
+        "  M      old         new         time / baseline",
         "  17-32  b KBatch 1  a KBatch 1  -10.0% at M=32",
         "  100+   b KBatch 1  b KBatch 2",
     ]

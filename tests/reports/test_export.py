@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from gemmtune.kernels import table_file
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.problem import Device
-from gemmtune.kernels.table import Table
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.problem import Device
+from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports import export
 from tests.db.test_store import accept
 from tests.samples import H200, SMALL, entry

@@ -2,8 +2,8 @@ import pytest
 
 from gemmtune.db.connection import Database
 from gemmtune.db.run import Run
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.problem import MEMORY_BOUND_ROWS
+from gemmtune.kernels.core.problem import MEMORY_BOUND_ROWS
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports.history import drift
 from gemmtune.reports.page.findings import gather
 from gemmtune.reports.page.roofline import roofline
@@ -22,7 +22,7 @@ def test_the_roofline_joins_the_read_to_the_best_dense_matmul():
     assert roof.time_us(2048) == pytest.approx(320)
 
 
-def test_the_roofline_tells_the_anchors_apart_where_the_workload_does():
+def test_the_roofline_tells_the_baselines_apart_where_the_workload_does():
     assert roofline(measured(timing(MEMORY_BOUND_ROWS, 15, 13))).bytes_per_us == KEY.weight_bytes() / 13
     assert roofline(measured(timing(MEMORY_BOUND_ROWS + 1, 15, 50))) is None
 
@@ -40,7 +40,7 @@ def test_rows_that_are_shared_among_many_weights_set_no_compute_roof_until_they_
     assert roofline(measured(timing(16384, 90, 100), key=Experts(512, 512))).time_us(16384) == pytest.approx(100)
 
 
-def test_nights_compare_by_the_ratio_to_the_anchor_at_equal_m():
+def test_nights_compare_by_the_ratio_to_the_baseline_at_equal_m():
     base = measured(timing(8, 10, 10), timing(16, 10, 10), timing(32, 10, 10), timing(48, 10, 0))
     throttled = measured(timing(8, 20, 20), timing(16, 24.2, 20), timing(24, 99, 1), timing(48, 99, 1))
     found = drift(throttled, base)

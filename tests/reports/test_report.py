@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 from gemmtune.db.connection import Database
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.run import Run
-from gemmtune.kernels.errors import InputError, NotTunedError
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.problem import Config, Device, Problem
+from gemmtune.kernels.core.errors import InputError, NotTunedError
+from gemmtune.kernels.core.problem import Config, Device, Problem
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports import report
 from gemmtune.tuner.cli import reporting
 from tests.reports.nights import night, ranges, timing
@@ -53,7 +53,7 @@ def test_the_page_gives_the_gain_the_roofline_the_trend_and_the_changes(db):
     page = Page(db)
     assert "Gain over the fallback +10.0% +21.0% at best" in page.text
     assert "Share of the roofline 92%" in page.text
-    assert "Time / anchor +10.0%" in page.text
+    assert "Time / baseline +10.0%" in page.text
     assert "Roofline: 3460 GB/s, 687.2 TFLOP/s" in page.text
     assert f"1 range of M changed since run {first[:8]}" in page.text
     assert "New driver: 580 → 590" in page.text
@@ -91,7 +91,7 @@ def test_names_stay_text(db):
     assert page.text.count("<script>") == page.text.count(name) > 5
 
 
-def test_unmeasured_rows_and_missing_anchors_are_said_to_be_so(db):
+def test_unmeasured_rows_and_missing_baselines_are_said_to_be_so(db):
     night(db, ranges((1, SMALL)), ranges((1, SMALL, timing(1, 5, 0)), device=H200))
     page = Page(db)
     assert {"No row was measured", "One night so far"} <= set(page.labels)

@@ -3,8 +3,8 @@
 import random
 
 from gemmtune.db.measurement import Measurement
-from gemmtune.kernels import catalog
-from gemmtune.kernels.cost import CostModel, Launches
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch.cost import CostModel, Launches
 from tests.samples import environment
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gemmtune.db.measurement import Measurement
-from gemmtune.kernels.problem import Device, Environment
-from gemmtune.tuner.measure.link import Host, unpack
+from gemmtune.kernels.core.problem import Device, Environment
 from gemmtune.tuner.measure.worker import Verdict
+from gemmtune.tuner.workers.link import Host, unpack
 
 ENVIRONMENT = Environment(Device("test cpu", "cpu", 1), "1", "none", "none")
 

@@ -5,39 +5,39 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gemmtune.db.connection import Database, Location
-from gemmtune.kernels.ck.key import CkKey
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.problem import Device, Environment, Problem
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.ck import CkKey
+from gemmtune.kernels.core.problem import Device, Environment, Problem
 from gemmtune.tuner.ck import log, machine
-from gemmtune.tuner.ck.ledger import Ledger
 from gemmtune.tuner.ck.profiler import Profiler
+from gemmtune.tuner.ck.results import ResultWriter
 from gemmtune.tuner.ck.samples import Sample, sample
-from gemmtune.tuner.sources.document import load
+from gemmtune.tuner.shapes.document import load
 
 
-def run(problems: Iterable[Problem[CkKey]], profiler: Profiler, where: machine.Machine, db: Location) -> Ledger:
+def run(problems: Iterable[Problem[CkKey]], profiler: Profiler, where: machine.Machine, db: Location) -> ResultWriter:
     """If ckProfiler crashes or the user interrupts it, each M that was finished is kept."""
-    ledger = Ledger(Database(db, create=True))
+    writer = ResultWriter(Database(db, create=True))
     for _, own in itertools.groupby(problems, lambda problem: problem.key):
         finished: list[Sample] = []
         try:
             for problem in own:
                 samples = [sample(each, where) for each in profiler.profile(problem)]
                 if not any(each.measurements for each in samples):
-                    ledger.errors.append(f"ckProfiler gave no usable result for {problem}")
+                    writer.errors.append(f"ckProfiler gave no usable result for {problem}")
                 finished += samples
         finally:
-            ledger.add(finished)
-    return ledger
+            writer.add(finished)
+    return writer
 
 
-def import_logs(paths: Sequence[Path], device: Device | None, db: Location) -> Ledger:
+def import_logs(paths: Sequence[Path], device: Device | None, db: Location) -> ResultWriter:
     """Stores nothing unless every log is sound."""
     samples = [each for path in paths for each in _read(path, device)]
     _check_comparable(samples)
-    ledger = Ledger(Database(db, create=True))
-    ledger.add(samples)
-    return ledger
+    writer = ResultWriter(Database(db, create=True))
+    writer.add(samples)
+    return writer
 
 
 def _read(path: Path, device: Device | None) -> list[Sample]:

@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Sequence
 
-from gemmtune.kernels.ck.instances import BY_ID, Instance
+from gemmtune.kernels.families.ck.instances import BY_ID, Instance
 
 # CK's list of January 2025 has these four positions too, which repeat an earlier instance.
 _REPEATS = {2: 0, 14: 6, 15: 6, 27: 26}

@@ -5,18 +5,18 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gemmtune.kernels.ck.key import CkKey
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.ladder import LARGEST_M
-from gemmtune.kernels.problem import Problem
-from gemmtune.tuner.sources.document import Document
+from gemmtune.kernels.core.buckets import MAX_M
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.ck import CkKey
+from gemmtune.kernels.core.problem import Problem
+from gemmtune.tuner.shapes.document import Document
 
 # What our script adds to a log.
 ANNOUNCEMENT, EXIT_STATUS = "gemmtune: ckProfiler runs to come:", "gemmtune: ckProfiler exit status:"
 
 OWN_SWEEP = (1, 2, 4, 8, 16, 19, 32, 38)  # What ckProfiler tries when KBatch is not positive.
 DEFAULT_ITERATIONS = 10
-LONGEST_LINE = 1000  # Only a dump of a tensor is longer.
+MAX_LINE = 1000  # Only a dump of a tensor is longer.
 
 _INT = r"(-?\d{1,12})"
 _TYPE = r"(Device\w{1,80}<.*)"
@@ -80,7 +80,7 @@ def read(document: Document) -> list[Invocation]:
 
 def _lines(document: Document) -> Iterator[_Line]:
     for number, raw in enumerate(document.text.split("\n"), 1):
-        if len(raw) <= LONGEST_LINE and (text := " ".join(raw.split())):
+        if len(raw) <= MAX_LINE and (text := " ".join(raw.split())):
             for kind, pattern in _KINDS.items():
                 if found := pattern.search(text):
                     yield _Line(number, kind, found.groups())
@@ -131,8 +131,8 @@ def _request(start: Sequence[str], best: Sequence[str]) -> tuple[Problem[CkKey],
     m, n, k, *strides, kbatch = map(int, start)
     if [m, n, k] != list(map(int, best)):
         raise InputError("the run that starts here ends with another problem's Best Perf line")
-    if not 1 <= m <= LARGEST_M:
-        raise InputError(f"M must be from 1 to {LARGEST_M}, not {m}")
+    if not 1 <= m <= MAX_M:
+        raise InputError(f"M must be from 1 to {MAX_M}, not {m}")
     if any(stride >= 0 and stride != packed for stride, packed in zip(strides, (k, k, n), strict=True)):
         raise InputError("the operands of this run are not packed; give -1 for each stride")
     return Problem(CkKey(n, k), m), (kbatch,) if kbatch > 0 else OWN_SWEEP

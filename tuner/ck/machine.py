@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.problem import Device
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.problem import Device
 from gemmtune.tuner.ck.profiler import execute
-from gemmtune.tuner.sources.document import Document
+from gemmtune.tuner.shapes.document import Document
 
 EXAMPLE = "AMD Instinct MI300X,gfx942,304"
 _WAY_OUT = f"name the GPU with --device, such as '{EXAMPLE}'"

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gemmtune.kernels.ck import instances
-from gemmtune.kernels.ck.key import GROUP_SIZE, CkKey
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.problem import Key, Problem
-from gemmtune.tuner import plan, sources
-from gemmtune.tuner.shapes import DECODE_GRID, keys_for, parse_ms
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.ck import GROUP_SIZE, CkKey
+from gemmtune.kernels.core.problem import Key, Problem
+from gemmtune.kernels.families.ck import instances
+from gemmtune.kernels.formats.int4.format import Int4Key
+from gemmtune.tuner.shapes import plan, sources
+from gemmtune.tuner.shapes.presets import DECODE_GRID, keys_for, parse_ms
 
 # Fewer than the ladder has, since each M costs a process for every KBatch.
 DEFAULT_MS = (*DECODE_GRID, 256, 512, 1024, 2048, 4096, 8192)
@@ -27,19 +27,19 @@ def wanted(
     named = keys_for(shapes, preset, CkKey.op, {}) if preset is not None or shapes or not files else []
     if unfit := [key for key in named if not _fits(key)]:
         raise InputError(_no_instance(unfit))
-    demands = [*map(sources.Demand, named), *(each for file in files for each in _read(file, tp, fused))]
+    counted_shapes = [*map(sources.CountedShape, named), *(each for file in files for each in _read(file, tp, fused))]
     if m is not None:
-        cells = plan.cells(demands, parse_ms(m))
+        cells = plan.cells(counted_shapes, parse_ms(m))
     else:
-        cells = plan.cells(each for each in demands if each.m)
-        cells += plan.cells((each for each in demands if not each.m), DEFAULT_MS)
+        cells = plan.cells(each for each in counted_shapes if each.m)
+        cells += plan.cells((each for each in counted_shapes if not each.m), DEFAULT_MS)
     sizes = sorted({(cell.problem.key.n, cell.problem.key.k, cell.problem.m) for cell in cells})
     return [Problem(CkKey(n, k), rows) for n, k, rows in sizes]
 
 
-def _read(file: str, tp: str | None, fused: bool) -> Iterator[sources.Demand]:
-    demands = _stated(file, tp, fused)
-    keys = dict.fromkeys(each.key for each in demands)
+def _read(file: str, tp: str | None, fused: bool) -> Iterator[sources.CountedShape]:
+    counted_shapes = _stated(file, tp, fused)
+    keys = dict.fromkeys(each.key for each in counted_shapes)
     fit = {key: CkKey(key.n, key.k) for key in keys if _fits(key)}
     unfit = [key for key in keys if key not in fit]
     if not fit:
@@ -52,10 +52,10 @@ def _read(file: str, tp: str | None, fused: bool) -> Iterator[sources.Demand]:
             f"{GROUP_SIZE}; only the sizes are used",
             stacklevel=1,
         )
-    return (replace(each, key=fit[each.key]) for each in demands if each.key in fit)
+    return (replace(each, key=fit[each.key]) for each in counted_shapes if each.key in fit)
 
 
-def _stated(file: str, tp: str | None, fused: bool) -> list[sources.Demand]:
+def _stated(file: str, tp: str | None, fused: bool) -> list[sources.CountedShape]:
     """As int4 if possible, since that key has room for the types that a file states."""
     try:
         return sources.read(file, tp=tp, fused=fused)

@@ -5,12 +5,12 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gemmtune.kernels.ck import instances
-from gemmtune.kernels.ck.key import CkKey
-from gemmtune.kernels.errors import InputError, TuningError
-from gemmtune.kernels.problem import Problem
+from gemmtune.kernels.core.errors import InputError, TuningError
+from gemmtune.kernels.core.keys.ck import CkKey
+from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.families.ck import instances
 from gemmtune.tuner.ck import log
-from gemmtune.tuner.sources.document import Document
+from gemmtune.tuner.shapes.document import Document
 
 _INT4, _B_IS_N_BY_K, _GROUPS_OF_128, _DECIMAL_INPUTS, _NO_DUMP, _TIMED, _PACKED = 8, 1, 1, 2, 0, 1, -1
 WARMUPS, ITERATIONS, ROTATING_MIB = 20, 50, 512  # Rotating through copies keeps the weights out of the cache.

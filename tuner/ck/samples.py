@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmtune.db.measurement import Measurement
-from gemmtune.kernels.problem import Config, Environment
+from gemmtune.kernels.core.problem import Config, Environment
 from gemmtune.tuner.ck.listing import identify
 from gemmtune.tuner.ck.log import Invocation
 from gemmtune.tuner.ck.machine import Machine

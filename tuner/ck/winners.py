@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gemmtune.db.measurement import Measurement
-from gemmtune.kernels.ck import instances
-from gemmtune.kernels.ck.instances import FALLBACK
-from gemmtune.kernels.ck.key import CkKey
-from gemmtune.kernels.errors import TuningError
-from gemmtune.kernels.ladder import LADDER
-from gemmtune.kernels.problem import Config, Environment
-from gemmtune.kernels.table import Entry, Row, Timing
+from gemmtune.kernels.core.buckets import M_BUCKETS
+from gemmtune.kernels.core.errors import TuningError
+from gemmtune.kernels.core.keys.ck import CkKey
+from gemmtune.kernels.core.problem import Config, Environment
+from gemmtune.kernels.core.table import Entry, Row, Timing
+from gemmtune.kernels.families.ck import instances
+from gemmtune.kernels.families.ck.instances import FALLBACK
 
 _NOT_MEASURED = 0.0
 
@@ -56,7 +56,7 @@ def _contests(key: CkKey, history: Sequence[Record]) -> Iterator[list[Record]]:
 
 
 def _timing(best: Measurement, runners: Sequence[Measurement]) -> Timing:
-    """ckProfiler gives a mean with no spread, and races no anchor."""
+    """ckProfiler gives a mean with no spread, and races no baseline."""
     fallback_us = next((each.time_us for each in runners if each.config == FALLBACK), _NOT_MEASURED)
     return Timing(best.problem.m, best.time_us, best.time_us, best.time_us, fallback_us, _NOT_MEASURED)
 
@@ -71,7 +71,7 @@ def _extend(rows: list[Row], m_max: int | None, config: Config, timing: Timing |
 def _finish(key: CkKey, rows: list[Row], barred: Collection[Config]) -> None:
     """A small M's winner would be slow at a large one, so the fallback serves those, if it can."""
     top = rows[-1]
-    if (top.m_max or 0) >= LADDER[-1]:
+    if (top.m_max or 0) >= M_BUCKETS[-1]:
         _extend(rows, None, top.config, top.timing)
     elif FALLBACK in barred or instances.BY_NAME[FALLBACK.instance].why_not(key, FALLBACK.kbatch):
         _extend(rows, None, top.config, None)

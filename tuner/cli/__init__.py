@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import typer
 
 from gemmtune.db.connection import hide_passwords
-from gemmtune.kernels.errors import CompileError, InputError, NotTunedError, TuningError
+from gemmtune.kernels.core.errors import CompileError, InputError, NotTunedError, TuningError
 from gemmtune.reports import wording
 from gemmtune.tuner.cli import ck, measuring, nightly, querying, reporting, running, shapes
 

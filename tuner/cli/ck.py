@@ -9,12 +9,12 @@ from rich.progress import track
 from typer import Argument, Context, Option, Typer
 
 from gemmtune.db.connection import DEFAULT_LOCATION
-from gemmtune.kernels.errors import InputError, TuningError
-from gemmtune.kernels.table import Row
+from gemmtune.kernels.core.errors import InputError, TuningError
+from gemmtune.kernels.core.table import Row
 from gemmtune.reports import wording
 from gemmtune.tuner.ck import job, machine, problems
-from gemmtune.tuner.ck.ledger import Ledger
 from gemmtune.tuner.ck.profiler import Profiler
+from gemmtune.tuner.ck.results import ResultWriter
 from gemmtune.tuner.cli import options
 from gemmtune.tuner.cli.shapes import Tp, Unfused
 
@@ -83,12 +83,12 @@ def import_logs(
     _summarise(job.import_logs(logs, None if device is None else machine.parse_device(device), db))
 
 
-def _summarise(ledger: Ledger) -> None:
-    for entry in ledger.entries:
+def _summarise(writer: ResultWriter) -> None:
+    for entry in writer.entries:
         print(wording.printable(f"{entry.key} on {entry.device.name}"), *map(_describe, entry.rows), sep="\n  ")
-    print(f"Added {wording.count(ledger.added, 'measurement')}, of which {ledger.failed:,} failed verification")
-    if ledger.errors:
-        raise TuningError(ledger.errors[0] + (f" (and {len(ledger.errors) - 1} more)" if ledger.errors[1:] else ""))
+    print(f"Added {wording.count(writer.added, 'measurement')}, of which {writer.failed:,} failed verification")
+    if writer.errors:
+        raise TuningError(writer.errors[0] + (f" (and {len(writer.errors) - 1} more)" if writer.errors[1:] else ""))
 
 
 def _describe(row: Row) -> str:

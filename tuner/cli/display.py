@@ -12,13 +12,13 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
-from gemmtune.kernels.problem import Environment
-from gemmtune.kernels.table import Entry
+from gemmtune.kernels.core.problem import Environment
+from gemmtune.kernels.core.table import Entry
 
 if TYPE_CHECKING:
-    from gemmtune.tuner.bench import Cell, Summary
+    from gemmtune.tuner.measure.bench import Cell, Summary
     from gemmtune.tuner.measure.worker import Verdict
-    from gemmtune.tuner.regret import Regret
+    from gemmtune.tuner.selection.regret import Regret
 
 T = TypeVar("T")
 _TEXT_COLUMNS = {"shape", "instance", "range", "against", "exhaustive"}

@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from gemmtune.db.connection import DEFAULT_LOCATION
-from gemmtune.kernels import table_file
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.errors import InputError
 from gemmtune.tuner.cli import display, options
 from gemmtune.tuner.cli.shapes import Tp, Unfused
-from gemmtune.tuner.shapes import REFERENCE_GRID, keys_for, parse_ms
+from gemmtune.tuner.shapes.presets import REFERENCE_GRID, keys_for, parse_ms
 
 
 def tune(
@@ -38,9 +38,9 @@ def tune(
     output: options.Output = None,
 ) -> None:
     """Find the fastest config at each M, from 1 to 8192 by default, and store the results."""
-    from gemmtune.tuner import job
+    from gemmtune.tuner.tuning import tune
 
-    entries = job.tune(
+    entries = tune.tune(
         shapes or (),
         preset=preset,
         sources=sources or (),
@@ -73,44 +73,45 @@ def bench(
     zero_points: options.ZeroPoints = None,
     fields: options.Fields = None,
     table: options.ServeFrom = None,
-    device: options.RunOn = None,
+    device_name: options.RunOn = None,
     as_json: options.Json = False,
 ) -> None:
     """Time the dispatcher beside its peers, by default on the reference grid."""
-    from gemmtune.kernels import devices, dispatch
-    from gemmtune.tuner import bench
+    from gemmtune.kernels.cuda import devices
+    from gemmtune.kernels.dispatch import dispatcher
+    from gemmtune.tuner.measure import bench
 
-    where = devices.find_device(device)
+    device = devices.find_device(device_name)
     if not (preset or shapes):
-        preset = "qwen2-72b" if where.type == "cuda" else "demo"
+        preset = "qwen2-72b" if device.type == "cuda" else "demo"
     keys = keys_for(shapes or (), preset, op, options.key_fields(dtype, group_size, zero_points, fields))
     ms = parse_ms(REFERENCE_GRID if m is None else m)
-    dispatch.load_table(table)
-    cells = display.collect(bench.bench(keys, ms, where), len(keys) * len(ms), "bench")
-    (display.bench_json if as_json else display.bench)(devices.environment(where), cells, bench.summarise(cells))
+    dispatcher.load_table(table)
+    cells = display.collect(bench.bench(keys, ms, device), len(keys) * len(ms), "bench")
+    (display.bench_json if as_json else display.bench)(devices.environment(device), cells, bench.summarise(cells))
 
 
 def verify(
     table: Annotated[Path, Argument(metavar="TABLE")],
     regret: Annotated[bool, Option("--regret", help="Also compare with exhaustive search at untuned M.")] = False,
     points: Annotated[int, Option(min=1, help="How many M values --regret tries.")] = 40,
-    device: options.RunOn = None,
+    device_name: options.RunOn = None,
 ) -> None:
     """Check that each row is reachable, right, repeatable and capturable."""
-    from gemmtune.kernels import devices
+    from gemmtune.kernels.cuda import devices
     from gemmtune.tuner.measure import verification
     from gemmtune.tuner.measure.local import LocalWorker
-    from gemmtune.tuner.regret import mean_and_worst, table_regrets
+    from gemmtune.tuner.selection.regret import mean_and_worst, table_regrets
 
-    loaded, where = table_file.read(table), devices.find_device(device)
-    entries = verification.served_entries(loaded, devices.describe(where))
+    loaded, device = table_file.read(table), devices.find_device(device_name)
+    entries = verification.served_entries(loaded, devices.describe(device))
     if not entries:
-        raise InputError(f"{table} has no entry for {devices.describe(where).name}, so nothing can be verified here")
-    verdicts = display.collect(verification.verify(loaded, where), sum(len(entry.rows) for entry in entries), "verify")
+        raise InputError(f"{table} has no entry for {devices.describe(device).name}, so nothing can be verified here")
+    verdicts = display.collect(verification.verify(loaded, device), sum(len(entry.rows) for entry in entries), "verify")
     display.verdicts(verdicts, skipped_entries=len(loaded) - len(entries))
     if any(verdict.fault for verdict in verdicts):
         raise Exit(1)
     if regret:
-        with LocalWorker(where) as worker:
+        with LocalWorker(device) as worker:
             regrets = display.collect(table_regrets(entries, points, worker), points, "regret")
         display.regrets(regrets, *mean_and_worst(regrets))

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from gemmtune.kernels.problem import FieldValue
-from gemmtune.kernels.registry import parse_field
-from gemmtune.tuner.shapes import PRESETS
+from gemmtune.kernels.core.keys.registry import parse_field
+from gemmtune.kernels.core.problem import FieldValue
+from gemmtune.tuner.shapes.presets import PRESETS
 
 Db = Annotated[str, Option(metavar="FILE|URL", help="The database: an SQLite file, or an SQLAlchemy URL.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

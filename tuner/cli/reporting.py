@@ -8,7 +8,7 @@ from typer import Argument, Option
 from gemmtune import reports
 from gemmtune.db import store
 from gemmtune.db.connection import DEFAULT_LOCATION, Database
-from gemmtune.kernels.errors import NotTunedError
+from gemmtune.kernels.core.errors import NotTunedError
 from gemmtune.reports import history, wording
 from gemmtune.reports.diffs import STYLES
 from gemmtune.tuner.cli import options

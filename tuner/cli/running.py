@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from gemmtune.kernels.ladder import LARGEST_M
-from gemmtune.kernels.problem import Problem
+from gemmtune.kernels.core.buckets import MAX_M
+from gemmtune.kernels.core.problem import Problem
 from gemmtune.tuner.cli import options
-from gemmtune.tuner.shapes import keys_for
+from gemmtune.tuner.shapes.presets import keys_for
 
 
 class Init(enum.StrEnum):
@@ -17,7 +17,7 @@ class Init(enum.StrEnum):
 
 
 def run(
-    m: Annotated[int, Argument(metavar="M", min=1, max=LARGEST_M)],
+    m: Annotated[int, Argument(metavar="M", min=1, max=MAX_M)],
     n: Annotated[int, Argument(metavar="N")],
     k: Annotated[int, Argument(metavar="K")],
     op: options.Op = "int4",
@@ -32,23 +32,24 @@ def run(
     repeat: Annotated[int, Option(min=1, max=10_000, help="Samples to time; the median counts.")] = 20,
     listing: Annotated[bool, Option("--list", help="Only list the instances, and why any cannot run.")] = False,
     table: options.ServeFrom = None,
-    device: options.RunOn = None,
+    device_name: options.RunOn = None,
 ) -> None:
     """Run one problem, and print its speed."""
-    from gemmtune.kernels import devices, dispatch
-    from gemmtune.tuner import trial
+    from gemmtune.kernels.cuda import devices
+    from gemmtune.kernels.dispatch import dispatcher
+    from gemmtune.tuner.measure import trial
 
     (key,) = keys_for([(n, k)], None, op, options.key_fields(dtype, group_size, zero_points, fields))
-    problem, where = Problem(key, m), devices.find_device(device)
+    problem, device = Problem(key, m), devices.find_device(device_name)
     if listing:
-        reasons = trial.reasons(key, devices.describe(where))
+        reasons = trial.reasons(key, devices.describe(device))
         for name in sorted(reasons, key=lambda name: reasons[name] is not None):
             print(name if reasons[name] is None else f"{name} cannot run: {reasons[name]}")
         return
-    dispatch.load_table(table)
-    config = trial.choose(problem, devices.describe(where), instance, kbatch)
-    result = trial.run(problem, config, where, init is Init.integer, repeat)
-    print(f"{problem} on {devices.describe(where).name}: {config}")
+    dispatcher.load_table(table)
+    config = trial.choose(problem, devices.describe(device), instance, kbatch)
+    result = trial.run(problem, config, device, init is Init.integer, repeat)
+    print(f"{problem} on {devices.describe(device).name}: {config}")
     rates = f"{key.flops(m) / result.time_us / 1e6:.4g} TFlops, {key.traffic_bytes(m) / result.time_us / 1e3:.4g} GB/s"
     print(f"Perf: {result.time_us / 1e3:.4g} ms, {rates}")
     if verify:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from gemmtune.tuner.cli import options
 
 if TYPE_CHECKING:
-    from gemmtune.tuner.sources import Demand
+    from gemmtune.tuner.shapes.sources import CountedShape
 
 Tp = Annotated[str | None, Option("--tp", metavar="LIST", help="A model's tensor-parallel sizes, such as 1,2,4.")]
 Unfused = Annotated[bool, Option("--unfused", help="Keep a model's q, k and v apart, and its gate and up.")]
@@ -29,21 +29,21 @@ def shapes(
     as_json: options.Json = False,
 ) -> None:
     """Print the shapes in a model, a table or a log. The options override what it says."""
-    from gemmtune.tuner import sources
+    from gemmtune.tuner.shapes import sources
 
     given = options.key_fields(dtype, group_size, zero_points, fields)
-    demands = sources.read(source, tp=tp, fused=not unfused, op=op, fields=given)
-    records = [_record(each) for each in sorted(demands, key=lambda each: not each.captured)]
+    counted_shapes = sources.read(source, tp=tp, fused=not unfused, op=op, fields=given)
+    records = [_record(each) for each in sorted(counted_shapes, key=lambda each: not each.captured)]
     if as_json:
         print("[", ",\n".join(map(json.dumps, records)), "]", sep="\n")
     else:
         _print_columns(records)
 
 
-def _record(demand: "Demand") -> dict[str, object]:
+def _record(counted_shape: "CountedShape") -> dict[str, object]:
     optional = ("m", "misses", "captured", "tp", "top_k", "layers")
-    known = {name: value for name in optional if (value := getattr(demand, name))}
-    return {"op": demand.key.op, **demand.key.fields, "count": demand.count, **known}
+    known = {name: value for name in optional if (value := getattr(counted_shape, name))}
+    return {"op": counted_shape.key.op, **counted_shape.key.fields, "count": counted_shape.count, **known}
 
 
 def _print_columns(records: Sequence[dict[str, object]]) -> None:

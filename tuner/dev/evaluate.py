@@ -11,20 +11,22 @@ from pathlib import Path
 import torch
 import typer
 
-from gemmtune.kernels import devices, dispatch, registry, table_file
-from gemmtune.kernels.fallback import fallbacks
-from gemmtune.kernels.problem import Problem
-from gemmtune.kernels.table import Table
-from gemmtune.tuner import bench
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.cuda import devices
+from gemmtune.kernels.dispatch import dispatcher
+from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.cli import display
-from gemmtune.tuner.measure import stopwatch
+from gemmtune.tuner.measure import bench, timer
 from gemmtune.tuner.measure.local import LocalWorker
-from gemmtune.tuner.regret import exhaustive_winner, mean_and_worst, regret
 from gemmtune.tuner.search.screening import Screening, Strategy
 from gemmtune.tuner.search.training import trained_ranker
-from gemmtune.tuner.selection import Race
-from gemmtune.tuner.shapes import keys_for
-from gemmtune.tuner.tuning import CHALLENGERS
+from gemmtune.tuner.selection.race import Race
+from gemmtune.tuner.selection.regret import exhaustive_winner, mean_and_worst, regret
+from gemmtune.tuner.shapes.presets import keys_for
+from gemmtune.tuner.tuning.key_tuner import CHALLENGERS
 
 # In neither the shipped history nor the shipped tables.
 UNSEEN_SHAPES = ((1536, 6144), (7168, 2048), (5120, 13824), (27648, 5120))
@@ -71,28 +73,28 @@ def nights(preset: str = "qwen2-72b", count: int = 2, keep: Path | None = None) 
 @app.command()
 def model(preset: str = "llama-3.1-8b", layers: int = 32) -> None:
     """One decode step's linear layers, with random weights, in one CUDA graph."""
-    where, keys = devices.find_device("cuda"), keys_for((), preset, "int4", {})
-    peers = [registry.operation(key.op).peers(key, where) for key in keys]
+    device, keys = devices.find_device("cuda"), keys_for((), preset, "int4", {})
+    peers = [registry.operation(key.op).peers(key, device) for key in keys]
     names = [name for name in ("gemmtune", "humming", "cublas") if name in peers[0]]
     stacks = {name: [each[name].copy() for _ in range(layers) for each in peers] for name in names}
-    dispatchers = {"tuned": dispatch.current, "fallback": dispatch.Dispatcher(Table(), Table())}
-    watch = stopwatch.for_device(where)
+    dispatchers = {"tuned": dispatcher.current, "fallback": dispatcher.Dispatcher(Table(), Table())}
+    watch = timer.for_device(device)
 
-    def step(dispatcher: dispatch.Dispatcher, calls: stopwatch.Batch) -> None:
-        dispatch.current = dispatcher
+    def step(own: dispatcher.Dispatcher, calls: timer.Batch) -> None:
+        dispatcher.current = own
         for call in calls:
             call()
 
     for m in (1, 16, 64):
         arms = [
-            (label, functools.partial(step, dispatcher, [for_m(m, 0) for for_m in variant]))
+            (label, functools.partial(step, own, [for_m(m, 0) for for_m in variant]))
             for name, stack in stacks.items()
             for variant in zip(*stack, strict=True)
-            for label, dispatcher in (dispatchers.items() if name == "gemmtune" else [(name, dispatchers["tuned"])])
+            for label, own in (dispatchers.items() if name == "gemmtune" else [(name, dispatchers["tuned"])])
         ]
         for _, call in arms:
             call()
-        samples = stopwatch.interleave(watch, [[call] for _, call in arms], bench.ROUNDS)
+        samples = timer.interleave(watch, [[call] for _, call in arms], bench.ROUNDS)
         print(f"Batch {m}, microseconds a step:", bench.best_variants([label for label, _ in arms], samples))
 
 

@@ -15,20 +15,22 @@ from rich.progress import track
 from scipy.optimize import least_squares
 
 from gemmtune.db.store import Observation
-from gemmtune.kernels import devices, dispatch, fallback, table_file
-from gemmtune.kernels.cost import COEFFICIENTS, Array, CostModel
-from gemmtune.kernels.files import write_atomically
-from gemmtune.kernels.ladder import LADDER
-from gemmtune.kernels.problem import Key, Problem
-from gemmtune.kernels.table import Table
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.buckets import M_BUCKETS
+from gemmtune.kernels.core.files import write_atomically
+from gemmtune.kernels.core.problem import Key, Problem
+from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.cuda import devices
+from gemmtune.kernels.dispatch import dispatcher, fallback
+from gemmtune.kernels.dispatch.cost import COEFFICIENTS, Array, CostModel
 from gemmtune.tuner.measure.local import LocalWorker
 from gemmtune.tuner.measure.worker import Worker
 from gemmtune.tuner.search import history, ranker
 from gemmtune.tuner.search.screening import Strategy, observation
 from gemmtune.tuner.search.space import Space
 from gemmtune.tuner.search.training import trained_ranker
-from gemmtune.tuner.shapes import PRESETS, keys_for
-from gemmtune.tuner.tuning import Tuner
+from gemmtune.tuner.shapes.presets import PRESETS, keys_for
+from gemmtune.tuner.tuning.key_tuner import KeyTuner
 
 # From tiny to large in both sizes, and with every kind of fit between N and the SM count.
 HISTORY_SHAPES = (
@@ -37,7 +39,7 @@ HISTORY_SHAPES = (
     *((8192, 768), (8192, 6144), (9216, 3072), (11008, 8192), (12288, 2048), (15360, 5120), (18944, 3584)),
     *((24576, 1536), (28672, 6144), (37888, 3584)),
 )
-SMALL_MS, LARGE_MS = 7, 3  # rungs for each shape, up to 256 and above
+SMALL_MS, LARGE_MS = 7, 3  # buckets for each shape, up to 256 and above
 PROMISING, RANDOM = 48, 16  # configs for each M
 TRIALS = 8  # Half the default keeps the whole command under ten minutes.
 
@@ -47,7 +49,7 @@ def measure_history(worker: Worker) -> Iterator[Observation]:
     chance, device = random.Random(0), worker.environment.device
     keys = keys_for(HISTORY_SHAPES, None, "int4", {})
     guide = trained_ranker(keys[0], device, Strategy()) or ranker.Ranker([])
-    small, large = [m for m in LADDER if m <= 256], [m for m in LADDER if m > 256]
+    small, large = [m for m in M_BUCKETS if m <= 256], [m for m in M_BUCKETS if m > 256]
     for key in keys:
         for m in (
             *chance.sample(small, SMALL_MS),
@@ -85,8 +87,8 @@ def tune_tables(worker: Worker) -> Table:
     """Without regard to the last shipped tables, whose instances may be gone."""
     keys, strategy = shipped_keys(), Strategy(trials=TRIALS)
     guide = trained_ranker(keys[0], worker.environment.device, strategy)
-    tuner = Tuner(worker, strategy, guide, dispatch.Dispatcher(Table(), Table()))
-    return Table(tuner.tune(key, LADDER) for key in track(keys, "tables"))
+    tuner = KeyTuner(worker, strategy, guide, dispatcher.Dispatcher(Table(), Table()))
+    return Table(tuner.tune(key, M_BUCKETS) for key in track(keys, "tables"))
 
 
 def write_cost_model(model: CostModel) -> None:
@@ -100,8 +102,8 @@ def main() -> None:
         history.write(history.SHIPPED_HISTORY, measure_history(worker))
         write_cost_model(fit_cost_model(history.read()))
         print(f"{time.monotonic() - start:.0f} s: wrote {history.SHIPPED_HISTORY} and {COEFFICIENTS}")
-        write_atomically(dispatch.SHIPPED_TABLE, table_file.dumps(tune_tables(worker)).encode())
-        print(f"{time.monotonic() - start:.0f} s: wrote {dispatch.SHIPPED_TABLE}")
+        write_atomically(dispatcher.SHIPPED_TABLE, table_file.dumps(tune_tables(worker)).encode())
+        print(f"{time.monotonic() - start:.0f} s: wrote {dispatcher.SHIPPED_TABLE}")
 
 
 if __name__ == "__main__":

@@ -19,10 +19,10 @@ from gemmtune.db import best_config, schema
 from gemmtune.db.connection import Database
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.run import Run
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.ladder import LADDER
-from gemmtune.kernels.problem import Config, Device, Environment, Key, Problem
-from gemmtune.kernels.table import Entry, Row, Timing
+from gemmtune.kernels.core.buckets import M_BUCKETS
+from gemmtune.kernels.core.problem import Config, Device, Environment, Key, Problem
+from gemmtune.kernels.core.table import Entry, Row, Timing
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports import export
 
 KEYS = [Int4Key(1024 * count, 8192) for count in range(1, 51)]
@@ -41,7 +41,7 @@ class Query:
 
 def _look_up(db: Path) -> object:
     key = random.choice(KEYS)
-    return best_config(random.randint(1, LADDER[-1]), key.n, key.k, db)
+    return best_config(random.randint(1, M_BUCKETS[-1]), key.n, key.k, db)
 
 
 QUERIES = (
@@ -49,7 +49,7 @@ QUERIES = (
     Query("export as JSON", 50, 2000, lambda db: export(db.with_suffix(".json"), db)),
     Query("export as CSV", 50, 2000, lambda db: export(db.with_suffix(".csv"), db)),
 )
-MOST_GROWTH = 1.25  # Up to this, a ratio of medians is noise.
+MAX_GROWTH = 1.25  # Up to this, a ratio of medians is noise.
 
 
 def main(nights: Annotated[int, typer.Option(min=2, help="In the large database.")] = 100) -> None:
@@ -58,7 +58,7 @@ def main(nights: Annotated[int, typer.Option(min=2, help="In the large database.
         small, large = Path(folder, "small.db"), Path(folder, "large.db")
         for db, count in ((small, 1), (large, nights)):
             print(f"{db.stem}: {_fill(db, count):,} measurements, {db.stat().st_size / 1e6:.0f} MB")
-        print(f"In force in both: {len(KEYS)} keys of {len(LADDER)} rows. Milliseconds, median (95th percentile):")
+        print(f"In force in both: {len(KEYS)} keys of {len(M_BUCKETS)} rows. Milliseconds, median (95th percentile):")
         if not all([_compare(query, small, large) for query in QUERIES]):  # noqa: C419  # Each prints its line.
             raise typer.Exit(1)
 
@@ -74,7 +74,7 @@ def _compare(query: Query, small: Path, large: Path) -> bool:
         samples[db].append(1e3 * (time.perf_counter() - start))
     medians = {db: statistics.median(own) for db, own in samples.items()}
     growth = medians[large] / medians[small]
-    passes = medians[large] < query.limit_ms and growth <= MOST_GROWTH
+    passes = medians[large] < query.limit_ms and growth <= MAX_GROWTH
     figures = (
         f"{db.stem} {medians[db]:.2f} ({statistics.quantiles(own, n=20, method='inclusive')[-1]:.2f})"
         for db, own in samples.items()
@@ -95,15 +95,15 @@ def _fill(db: Path, nights: int) -> int:
 
 
 def _measurements(key: Key) -> Iterator[Measurement]:
-    for m in itertools.islice(itertools.cycle(LADDER), MEASUREMENTS_A_KEY):
+    for m in itertools.islice(itertools.cycle(M_BUCKETS), MEASUREMENTS_A_KEY):
         yield Measurement(Problem(key, m), _config(), SOURCE, "screen", (_time_us(), _time_us()), error=0.1)
 
 
 def _rows() -> Iterator[Row]:
-    """The longest entry that the ladder gives: no two rungs are merged."""
-    for below, m in itertools.pairwise((0, *LADDER)):
+    """The longest entry that the ladder gives: no two buckets are merged."""
+    for below, m in itertools.pairwise((0, *M_BUCKETS)):
         timing = Timing(m, *(_time_us() for _ in range(5)))
-        yield Row(below + 1, None if m == LADDER[-1] else m, _config(), SOURCE, timing)
+        yield Row(below + 1, None if m == M_BUCKETS[-1] else m, _config(), SOURCE, timing)
 
 
 def _config() -> Config:

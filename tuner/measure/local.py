@@ -11,26 +11,28 @@ from typing import Self
 import torch
 
 from gemmtune.db.measurement import Measurement, Stage
-from gemmtune.kernels import catalog, devices, registry
-from gemmtune.kernels.errors import CompileError
-from gemmtune.kernels.problem import Config, Key, Problem
-from gemmtune.kernels.table import Entry, Table
-from gemmtune.kernels.workload import Call, Case, Workload
-from gemmtune.tuner.measure import stopwatch, verification
-from gemmtune.tuner.measure.stopwatch import Batch
+from gemmtune.kernels.core.errors import CompileError
+from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.problem import Config, Key, Problem
+from gemmtune.kernels.core.table import Entry, Table
+from gemmtune.kernels.cuda import devices
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.ops.workload import Call, Case, Workload
+from gemmtune.tuner.measure import timer, verification
+from gemmtune.tuner.measure.timer import Batch
 from gemmtune.tuner.measure.worker import Verdict
 
 SCREEN_SAMPLES, RACE_ROUNDS = 2, 8
-BUSY_ANCHOR = 1.25  # A round whose anchor takes this many times its median had company on the device.
+BUSY_BASELINE = 1.25  # A round whose baseline takes this many times its median had company on the device.
 
 
 class LocalWorker:
     def __init__(self, device: torch.device | None = None) -> None:
-        where = devices.find_device(device)
-        if where.type == "cuda":
-            torch.cuda.set_device(where)
-        self.environment = devices.environment(where)
-        self._where, self._stopwatch = where, stopwatch.for_device(where)
+        device = devices.find_device(device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self.environment = devices.environment(device)
+        self._device, self._timer = device, timer.for_device(device)
         self._pool = catalog.compile_pool()
         self._builds: dict[tuple[str, Key], Future[None]] = {}
         self._operands: _Operands | None = None
@@ -44,26 +46,26 @@ class LocalWorker:
     def prepare(self, key: Key, configs: Iterable[Config]) -> None:
         for name in (config.instance for config in configs):
             if (name, key) not in self._builds:
-                build = catalog.instances(key.op)[name].compile
+                build = catalog.instances(key)[name].compile
                 self._builds[name, key] = self._pool.submit(build, key, self.environment.device)
 
     def screen(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
         checks, batches = self._check_all(problem, configs, "screen")
         order = [index for index in range(len(batches)) for _ in range(SCREEN_SAMPLES)]
-        samples = iter(self._stopwatch.time(batches, order))
+        samples = iter(self._timer.time(batches, order))
         return [_timed(check, itertools.islice(samples, SCREEN_SAMPLES)) for check in checks]
 
     def race(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
         checks, batches = self._check_all(problem, configs, "race")
         workload = self._load(problem.key).random
-        anchor = workload.anchor(problem.m)
-        anchor(workload.weights)
-        anchor_batch = self._batch(problem, anchor)
-        anchors, *rest = stopwatch.interleave(
-            self._stopwatch, [anchor_batch[: len(anchor_batch) // 2 + 1], *batches], RACE_ROUNDS
+        baseline = workload.baseline(problem.m)
+        baseline(workload.weights)
+        baseline_batch = self._batch(problem, baseline)
+        baselines, *rest = timer.interleave(
+            self._timer, [baseline_batch[: len(baseline_batch) // 2 + 1], *batches], RACE_ROUNDS
         )
-        anchor_us = round(statistics.median(anchors), 3)
-        quiet = [sample <= anchor_us * BUSY_ANCHOR for sample in anchors]
+        anchor_us = round(statistics.median(baselines), 3)
+        quiet = [sample <= anchor_us * BUSY_BASELINE for sample in baselines]
         samples = itertools.chain.from_iterable(itertools.compress(own, quiet) for own in rest)
         return [replace(_timed(check, itertools.islice(samples, sum(quiet))), anchor_us=anchor_us) for check in checks]
 
@@ -72,7 +74,7 @@ class LocalWorker:
 
     def verify(self, entry: Entry) -> list[Verdict]:
         self._operands = None  # Makes room.
-        return list(verification.verify(Table([entry]), self._where))
+        return list(verification.verify(Table([entry]), self._device))
 
     def _audit(self, problem: Problem[Key], config: Config) -> Measurement:
         operands = self._load(problem.key)
@@ -85,13 +87,13 @@ class LocalWorker:
 
     def _load(self, key: Key) -> "_Operands":
         if self._operands is None or self._operands.key != key:
-            self._operands = _Operands(key, self._where, self._stopwatch)
+            self._operands = _Operands(key, self._device, self._timer)
         return self._operands
 
     def _bind(self, problem: Problem[Key], config: Config, case: Case) -> Call:
         self.prepare(problem.key, [config])
         self._builds[config.instance, problem.key].result()
-        return case.direct(catalog.instances(problem.key.op)[config.instance].bind(problem, config.kbatch, self._where))
+        return case.direct(catalog.instances(problem.key)[config.instance].bind(problem, config.kbatch, self._device))
 
     def _check(self, problem: Problem[Key], config: Config, stage: Stage, workload: Workload) -> Measurement:
         blank = Measurement(problem, config, catalog.source_hash(problem.key, config), stage)
@@ -119,29 +121,29 @@ class LocalWorker:
         return checks, [self._batch(problem, self._bind(problem, c.config, case)) for c in checks if not c.failure]
 
     def _batch(self, problem: Problem[Key], call: Call) -> Batch:
-        turns = stopwatch.turns(self._load(problem.key).copies, self._stopwatch.calls_for(problem))
+        turns = timer.turns(self._load(problem.key).copies, self._timer.calls_for(problem))
         return [functools.partial(call, copy, turn) for copy, turn in turns]
 
 
 class _Operands:
     """One key's tensors. They are made on first use, when the last key's have been freed."""
 
-    def __init__(self, key: Key, where: torch.device, watch: stopwatch.Stopwatch) -> None:
-        self.key, self._where, self._stopwatch = key, where, watch
+    def __init__(self, key: Key, device: torch.device, watch: timer.Timer) -> None:
+        self.key, self._device, self._timer = key, device, watch
         self.checks: dict[tuple[int, Config], Measurement] = {}
 
     @functools.cached_property
     def random(self) -> Workload:
-        return registry.operation(self.key.op).workload(self.key, self._where, False)
+        return registry.operation(self.key.op).workload(self.key, self._device, False)
 
     @functools.cached_property
     def exact(self) -> Workload:
-        return registry.operation(self.key.op).workload(self.key, self._where, True)
+        return registry.operation(self.key.op).workload(self.key, self._device, True)
 
     @functools.cached_property
     def copies(self) -> list[torch.Tensor]:
-        weights, most_calls = self.random.weights, self._stopwatch.calls_for(Problem(self.key, 1))
-        return [weights.clone() for _ in range(stopwatch.copies_needed(self._stopwatch, weights.nbytes, most_calls))]
+        weights, most_calls = self.random.weights, self._timer.calls_for(Problem(self.key, 1))
+        return [weights.clone() for _ in range(timer.copies_needed(self._timer, weights.nbytes, most_calls))]
 
 
 def _timed(check: Measurement, samples: Iterable[float]) -> Measurement:

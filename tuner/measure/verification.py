@@ -6,13 +6,15 @@ from collections.abc import Iterator
 
 import torch
 
-from gemmtune.kernels import catalog, devices, dispatch, registry
-from gemmtune.kernels.ck.key import CkKey
-from gemmtune.kernels.errors import CompileError
-from gemmtune.kernels.ladder import LADDER
-from gemmtune.kernels.problem import Device, Key, Problem
-from gemmtune.kernels.table import Entry, Row, Table
-from gemmtune.kernels.workload import Call, Case, Workload
+from gemmtune.kernels.core.buckets import M_BUCKETS
+from gemmtune.kernels.core.errors import CompileError
+from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.keys.ck import CkKey
+from gemmtune.kernels.core.problem import Device, Key, Problem
+from gemmtune.kernels.core.table import Entry, Row, Table
+from gemmtune.kernels.cuda import devices
+from gemmtune.kernels.dispatch import catalog, dispatcher
+from gemmtune.kernels.ops.workload import Call, Case, Workload
 from gemmtune.tuner.measure.worker import Verdict
 
 
@@ -22,29 +24,29 @@ def served_entries(table: Table, device: Device) -> list[Entry]:
     return [entry for entry in ours if table.entries_for(entry.key, device)[:1] == [entry]]
 
 
-def verify(table: Table, where: torch.device) -> Iterator[Verdict]:
-    device = devices.describe(where)
-    entries = served_entries(table, device)
+def verify(table: Table, device: torch.device) -> Iterator[Verdict]:
+    target = devices.describe(device)
+    entries = served_entries(table, target)
     with _serving(table), catalog.compile_pool() as pool:
         for entry in entries:
-            for config in {row.config for row in entry.rows if not catalog.why_not(row.config, entry.key, device)}:
-                pool.submit(catalog.instances(entry.key.op)[config.instance].compile, entry.key, device)
+            for config in {row.config for row in entry.rows if not catalog.why_not(row.config, entry.key, target)}:
+                pool.submit(catalog.instances(entry.key)[config.instance].compile, entry.key, target)
         for entry in entries:
-            exact, random = (registry.operation(entry.key.op).workload(entry.key, where, e) for e in (True, False))
+            exact, random = (registry.operation(entry.key.op).workload(entry.key, device, e) for e in (True, False))
             for row in entry.rows:
-                yield Verdict(entry.key, row, _fault(entry.key, row, device, exact, random))
+                yield Verdict(entry.key, row, _fault(entry.key, row, target, exact, random))
 
 
 def _fault(key: Key, row: Row, device: Device, exact: Workload, random: Workload) -> str | None:
     if reason := catalog.why_not(row.config, key, device):
         return f"unreachable: {reason}"
     try:
-        catalog.instances(key.op)[row.config.instance].compile(key, device)
+        catalog.instances(key)[row.config.instance].compile(key, device)
     except CompileError as error:
         return f"unreachable: {error}"
     # The last row has no end, so take a ragged M beyond all that is tuned.
-    for m in sorted({row.m_min, row.m_max or max(row.m_min, LADDER[-1]) + 1}):
-        if (served := dispatch.current.resolve(Problem(key, m), device)) != row.config:
+    for m in sorted({row.m_min, row.m_max or max(row.m_min, M_BUCKETS[-1]) + 1}):
+        if (served := dispatcher.current.resolve(Problem(key, m), device)) != row.config:
             return f"unreachable: M={m} is served by {served}"
         for workload in (exact, random):
             case = workload.case(m)
@@ -70,8 +72,8 @@ def is_repeatable(case: Case, call: Call, weights: torch.Tensor) -> bool:
 
 
 def _replays(workload: Workload, m: int) -> bool:
-    case, graph, where = workload.case(m), torch.cuda.CUDAGraph(), workload.weights.device
-    with torch.cuda.device(where), torch.cuda.graph(graph, stream=torch.cuda.Stream(where)):
+    case, graph, device = workload.case(m), torch.cuda.CUDAGraph(), workload.weights.device
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
         case.served()(workload.weights)
     for _ in range(2):
         case.wipe()
@@ -81,11 +83,11 @@ def _replays(workload: Workload, m: int) -> bool:
 
 @contextlib.contextmanager
 def _serving(table: Table) -> Iterator[None]:
-    before, dispatch.current = dispatch.current, dispatch.Dispatcher(table)
+    before, dispatcher.current = dispatcher.current, dispatcher.Dispatcher(table)
     recording = os.environ.pop("GEMMTUNE_RECORD", None)  # These calls are not traffic.
     try:
         yield
     finally:
-        dispatch.current = before
+        dispatcher.current = before
         if recording is not None:
             os.environ["GEMMTUNE_RECORD"] = recording

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gemmtune.db.measurement import Measurement
-from gemmtune.kernels.problem import Config, Environment, Key, Problem
-from gemmtune.kernels.table import Entry, Row
+from gemmtune.kernels.core.problem import Config, Environment, Key, Problem
+from gemmtune.kernels.core.table import Entry, Row
 
 
 @dataclass(frozen=True)

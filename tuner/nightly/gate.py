@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gemmtune.kernels import catalog
-from gemmtune.kernels.problem import Config, Key, Problem
-from gemmtune.kernels.table import Entry, Timing
+from gemmtune.kernels.core.problem import Config, Key, Problem
+from gemmtune.kernels.core.table import Entry, Timing
+from gemmtune.kernels.dispatch import catalog
 from gemmtune.tuner.measure.worker import Worker
-from gemmtune.tuner.selection import Race
+from gemmtune.tuner.selection.race import Race
 
 HEAD_TO_HEAD_SHARE = 0.5  # of the tolerance, since one race shows smaller losses than two nights do
 
@@ -45,10 +45,10 @@ def _regression(
     race.require(new)
     if old in race.finishers and (ratio := race.ratio(new, old)).low > 1 + tolerance * HEAD_TO_HEAD_SHARE:
         return Regression(problem, new, ratio.mean - 1, f"the published {old}")
-    # A new driver or kernel may slow both. Then the time rises, and so does its ratio to the anchor. A slower card
+    # A new driver or kernel may slow both. Then the time rises, and so does its ratio to the baseline. A slower card
     # raises only the first, and a faster BLAS library only the second.
     time_rise = race.time(new).low / then.time_us
     ratio_rise = race.time(new).mean / race.anchor_us / (then.time_us / then.anchor_us)
     if min(time_rise, ratio_rise) > 1 + tolerance:
-        return Regression(problem, new, ratio_rise - 1, "on the last accepted night, measured against the anchor")
+        return Regression(problem, new, ratio_rise - 1, "on the last accepted night, measured against the baseline")
     return None

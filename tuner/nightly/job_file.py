@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from gemmtune.db.connection import DEFAULT_LOCATION, Location, sqlite_file
-from gemmtune.kernels import registry
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys import registry
 from gemmtune.reports.exporters import checked_output
-from gemmtune.tuner import plan
-from gemmtune.tuner.measure.supervisor import DEADLINE_S
-from gemmtune.tuner.request import Request
+from gemmtune.tuner.shapes import plan
+from gemmtune.tuner.shapes.request import Request
+from gemmtune.tuner.workers.supervisor import DEADLINE_S
 
-LARGEST_FILE_KB = 1024
+MAX_FILE_KB = 1024
 _KINDS = {
     str: "text",
     int: "a whole number",
@@ -99,10 +99,10 @@ class _Section:
 def read(path: Path, db: Location | None = None) -> Job:
     """`db` replaces the file's. Paths in the file are relative to it, since cron starts elsewhere."""
     with path.open("rb") as file:
-        content = file.read((LARGEST_FILE_KB << 10) + 1)
+        content = file.read((MAX_FILE_KB << 10) + 1)
     try:
-        if len(content) > LARGEST_FILE_KB << 10:
-            raise InputError(f"a job file may have at most {LARGEST_FILE_KB} KB")
+        if len(content) > MAX_FILE_KB << 10:
+            raise InputError(f"a job file may have at most {MAX_FILE_KB} KB")
         return _parse(_Section(_decode(content)), path, db)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

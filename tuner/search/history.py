@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gemmtune.db.store import Observation
-from gemmtune.kernels.files import write_atomically
-from gemmtune.kernels.problem import Config, Device, Problem
-from gemmtune.kernels.registry import make_key
+from gemmtune.kernels.core.files import write_atomically
+from gemmtune.kernels.core.keys.registry import make_key
+from gemmtune.kernels.core.problem import Config, Device, Problem
 
-SHIPPED_HISTORY = Path(__file__).parent.parent / "data" / "history.csv.gz"
+SHIPPED_HISTORY = Path(__file__).parent / "data" / "history.csv.gz"
 _COLUMNS = ("device", "arch", "sm_count", "op", "key", "m", "instance", "kbatch", "time_us")
 
 

@@ -7,8 +7,8 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from threadpoolctl import threadpool_limits
 
 from gemmtune.db.store import Observation
-from gemmtune.kernels import catalog
-from gemmtune.kernels.cost import Array, CostModel, Launches
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch.cost import Array, CostModel, Launches
 
 THREADS = 4  # More would only fight the compilers for cores.
 
@@ -77,7 +77,7 @@ class Ranker:
 def launches_of(observations: Sequence[Observation]) -> Launches:
     rows = []
     for device, problem, config, _ in observations:
-        instance = catalog.instances(problem.key.op)[config.instance]
+        instance = catalog.instances(problem.key)[config.instance]
         rows.append(Launches.row(problem, device, instance.footprint(problem, config.kbatch, device)))
     return Launches.stack(rows)
 

@@ -9,8 +9,8 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
-from gemmtune.kernels.cost import Array
-from gemmtune.kernels.problem import Config
+from gemmtune.kernels.core.problem import Config
+from gemmtune.kernels.dispatch.cost import Array
 from gemmtune.tuner.search.space import Point, Space
 
 

@@ -12,9 +12,9 @@ from optuna.trial import TrialState
 
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.store import Observation
-from gemmtune.kernels.cost import Array, Launches
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.problem import Config, Device, Key, Problem
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.problem import Config, Device, Key, Problem
+from gemmtune.kernels.dispatch.cost import Array, Launches
 from gemmtune.tuner.measure.worker import Worker
 from gemmtune.tuner.search.ranker import Ranker
 from gemmtune.tuner.search.sampler import RankedSampler

@@ -5,9 +5,9 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
-from gemmtune.kernels import catalog
-from gemmtune.kernels.cost import Launches
-from gemmtune.kernels.problem import Config, Device, Key, Problem
+from gemmtune.kernels.core.problem import Config, Device, Key, Problem
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch.cost import Launches
 
 Point = dict[str, Any]
 

@@ -2,8 +2,8 @@
 
 from gemmtune.db import store
 from gemmtune.db.connection import Database
-from gemmtune.kernels import catalog
-from gemmtune.kernels.problem import Device, Key
+from gemmtune.kernels.core.problem import Device, Key
+from gemmtune.kernels.dispatch import catalog
 from gemmtune.tuner.search import history
 from gemmtune.tuner.search.ranker import Ranker
 from gemmtune.tuner.search.screening import Strategy
@@ -20,7 +20,7 @@ def trained_ranker(key: Key, device: Device, strategy: Strategy, database: Datab
 
     def is_useful(observation: store.Observation) -> bool:
         """Operations share their main loops, so one's history guides another's search."""
-        instance = catalog.instances(observation.problem.key.op).get(observation.config.instance)
+        instance = catalog.instances(observation.problem.key).get(observation.config.instance)
         return instance is not None and instance.family in families
 
     useful = list(filter(is_useful, (*history.read(), *recent)))

@@ -10,10 +10,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from gemmtune.kernels import devices
-from gemmtune.kernels.cuda import compiler, driver
+from gemmtune.kernels.core.problem import Device
+from gemmtune.kernels.cuda import compiler, devices, driver
 from gemmtune.kernels.families import nvrtc
-from gemmtune.kernels.problem import Device
 
 HERE = Path(__file__).parent
 DEVICE = Device("emulated", "sm_90", 5)  # So few SMs give small problems several waves.
@@ -48,7 +47,7 @@ class Emulator:
     def install(self, monkeypatch):
         """Makes the CPU pass for an sm_90 GPU."""
         for module in (devices, nvrtc):
-            monkeypatch.setattr(module, "describe", lambda where: DEVICE)
+            monkeypatch.setattr(module, "describe", lambda device: DEVICE)
         monkeypatch.setattr(compiler, "build", self._build)
         monkeypatch.setattr(driver, "launcher", _launcher)
         monkeypatch.setattr(driver, "tensor_map", lambda index, *numbers: struct.pack("5q88x", *numbers))

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from gemmtune.kernels import Int4Linear
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 from tests.kernels.models.writers import SETTINGS, Sample, decoded
 from tests.samples import assert_product
 
@@ -27,13 +27,13 @@ def recording(library, case):
 
 
 @pytest.mark.parametrize(("library", "case"), [(name, case) for name, cases in RECORDED.items() for case in cases])
-def test_decoding_equals_that_of_the_formats_own_library(library, case, where):
+def test_decoding_equals_that_of_the_formats_own_library(library, case, device):
     tensors, expected = recording(library, case)
-    layer = decoded(case.partition("/")[0], {name: each.to(where) for name, each in tensors.items()})
+    layer = decoded(case.partition("/")[0], {name: each.to(device) for name, each in tensors.items()})
     assert torch.equal(layer.dequantize().cpu(), expected)
     assert layer.weight.zero_points == (library != "compressed_tensors-0.10.2" and not case.endswith("/symmetric"))
-    x = torch.randn(5, layer.in_features, device=where).half()
-    assert_product(layer(x), x, expected.to(where))
+    x = torch.randn(5, layer.in_features, device=device).half()
+    assert_product(layer(x), x, expected.to(device))
 
 
 def test_a_v1_zero_point_of_0_is_read_as_gptqmodel_writes_it():

@@ -8,7 +8,7 @@ from safetensors.torch import load, load_file, save
 from torch import nn
 
 from gemmtune.kernels import Int4Linear, warmup
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 from tests.kernels.models.writers import Sample, decoded
 from tests.samples import assert_product
 
@@ -45,14 +45,14 @@ def assert_same(new, old):
 
 
 @pytest.mark.parametrize("name", GOLDEN_LAYERS)
-def test_weights_saved_in_layout_1_still_open(name, where):
+def test_weights_saved_in_layout_1_still_open(name, device):
     n, k, _, dtype, *_ = GOLDEN_LAYERS[name]
     state = {key.partition(".")[2]: each for key, each in load_file(GOLDEN).items() if key.startswith(f"{name}.")}
-    layer = Int4Linear(k, n, group_size=-1, dtype=dtype, device=where)
+    layer = Int4Linear(k, n, group_size=-1, dtype=dtype, device=device)
     layer.load_state_dict(state)
-    values, x = golden_sample(*GOLDEN_LAYERS[name]).values.to(where), torch.randn(3, k).to(where, dtype)
+    values, x = golden_sample(*GOLDEN_LAYERS[name]).values.to(device), torch.randn(3, k).to(device, dtype)
     assert torch.equal(layer.dequantize(torch.float32), values)
-    assert_product(layer(x), x, values, torch.arange(n, device=where))
+    assert_product(layer(x), x, values, torch.arange(n, device=device))
 
 
 def test_a_new_layer_gives_zeros():
@@ -60,8 +60,8 @@ def test_a_new_layer_gives_zeros():
 
 
 @pytest.mark.parametrize("zero_points", [False, True])
-def test_from_linear_rounds_the_weights_and_keeps_the_bias(zero_points, where):
-    linear, x = nn.Linear(K, N, device=where).half(), torch.randn(2, K, device=where).half()
+def test_from_linear_rounds_the_weights_and_keeps_the_bias(zero_points, device):
+    linear, x = nn.Linear(K, N, device=device).half(), torch.randn(2, K, device=device).half()
     layer = Int4Linear.from_linear(linear, 64, zero_points=zero_points)
     assert (layer.dequantize() - linear.weight).abs().max() < linear.weight.abs().max() / 13
     warmup([layer.weight], max_m=2)
@@ -74,9 +74,9 @@ def pickled(value, **options):
 
 
 @pytest.mark.parametrize("store", [pickled, lambda state: load(save(state))], ids=["torch", "safetensors"])
-def test_a_state_dict_brings_its_own_group_size_zero_points_and_order(layer, store, where):
-    new = nn.Sequential(Int4Linear(K, N, group_size=64, device=where))
-    new.load_state_dict(store(nn.Sequential(layer.to(where)).state_dict()))
+def test_a_state_dict_brings_its_own_group_size_zero_points_and_order(layer, store, device):
+    new = nn.Sequential(Int4Linear(K, N, group_size=64, device=device))
+    new.load_state_dict(store(nn.Sequential(layer.to(device)).state_dict()))
     assert new[0].weight.key == layer.weight.key
     assert_same(new[0], layer)
 
@@ -110,11 +110,11 @@ def test_a_copy_has_weights_of_its_own(layer, clone):
     assert not new.dequantize().any()
 
 
-def test_to_moves_the_layer_and_rounds_its_scales(where):
-    sample, bias, x = Sample.random(act_order=True), torch.randn(N).half(), torch.randn(3, K).to(where, torch.bfloat16)
-    model = nn.Sequential(decoded("gptq", sample.tensors("gptq"), bias=bias)).to(where, torch.bfloat16)
+def test_to_moves_the_layer_and_rounds_its_scales(device):
+    sample, bias, x = Sample.random(act_order=True), torch.randn(N).half(), torch.randn(3, K).to(device, torch.bfloat16)
+    model = nn.Sequential(decoded("gptq", sample.tensors("gptq"), bias=bias)).to(device, torch.bfloat16)
     sample.scales = sample.scales.bfloat16()
-    assert_product(model(x), x, sample.values.to(where), bias.to(x))
+    assert_product(model(x), x, sample.values.to(device), bias.to(x))
     assert torch.equal(model.cpu()[0].dequantize(torch.float32), sample.values)
 
 
@@ -170,11 +170,11 @@ def test_a_buffer_that_is_replaced_from_outside_is_used(layer):
     assert_product(layer(x), x, layer.dequantize(torch.float32), layer.bias)
 
 
-def test_it_compiles_to_one_graph_and_exports(layer, where):
-    x = torch.randn(3, K, device=where).half()
-    expected = layer.to(where)(x)
+def test_it_compiles_to_one_graph_and_exports(layer, device):
+    x = torch.randn(3, K, device=device).half()
+    expected = layer.to(device)(x)
     torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, backend="inductor" if where.type == "cuda" else "aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     assert torch.equal(compiled(x), expected)
     assert torch.equal(torch.export.export(layer, (x,)).module()(x), expected)
 

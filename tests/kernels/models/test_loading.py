@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from gemmtune.kernels import Int4Linear, load_checkpoint
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 from tests.kernels.models.writers import COMPRESSED_WEIGHTS, SETTINGS, Sample, quantise, save
 
 GPTQ, AWQ, COMPRESSED = SETTINGS["gptq"], SETTINGS["awq"], SETTINGS["compressed-tensors"]
@@ -40,19 +40,19 @@ def assert_refused(source, cause):
 
 
 @pytest.mark.parametrize("form", SETTINGS)
-def test_each_format_fills_a_meta_model(form, tmp_path, where):
+def test_each_format_fills_a_meta_model(form, tmp_path, device):
     state = quantise(dense := model(), form)
     del state["lm_head.weight"]
     net = model("meta")
-    assert load_checkpoint(net, save(tmp_path, state, SETTINGS[form]), device=where) == ["down", "up"]
+    assert load_checkpoint(net, save(tmp_path, state, SETTINGS[form]), device=device) == ["down", "up"]
     assert net.lm_head.weight is net.embed.weight
     assert_same(net, dense)
 
 
-def test_tensors_take_the_device_and_dtype_of_those_they_replace(tmp_path, where):
+def test_tensors_take_the_device_and_dtype_of_those_they_replace(tmp_path, device):
     save(tmp_path, quantise(model(), "gptq"), GPTQ)
-    load_checkpoint(net := model(where).bfloat16(), tmp_path / "model.safetensors")
-    assert {(each.weight.device, each.weight.dtype) for each in net} == {(where, torch.bfloat16)}
+    load_checkpoint(net := model(device).bfloat16(), tmp_path / "model.safetensors")
+    assert {(each.weight.device, each.weight.dtype) for each in net} == {(device, torch.bfloat16)}
 
 
 def test_tied_weights_part_if_the_checkpoint_gives_them_different_values(tmp_path):

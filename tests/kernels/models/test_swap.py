@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from gemmtune.kernels import Int4Linear, swap_linears
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
 
 
 def model(down_k=128):

@@ -9,9 +9,10 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_model, save_model
 
-from gemmtune.kernels import dispatch, load_checkpoint, swap_linears
-from gemmtune.kernels.devices import describe
-from gemmtune.tuner import sources
+from gemmtune.kernels import load_checkpoint, swap_linears
+from gemmtune.kernels.cuda.devices import describe
+from gemmtune.kernels.dispatch import dispatcher
+from gemmtune.tuner.shapes import sources
 from tests.kernels.models.writers import SETTINGS, quantise, save
 from tests.samples import ROOT
 
@@ -67,11 +68,11 @@ def test_a_real_models_logits_match_those_of_its_dequantised_weights(transformer
     assert found[0, -1].argmax() == expected[0, -1].argmax()
 
 
-def test_a_swapped_model_matches_its_dequantised_weights_and_survives_saving(build, tmp_path, where):
-    dense = swap_beside_dense(model := build(device=where, tie_word_embeddings=True))
+def test_a_swapped_model_matches_its_dequantised_weights_and_survives_saving(build, tmp_path, device):
+    dense = swap_beside_dense(model := build(device=device, tie_word_embeddings=True))
     assert_close(logits(model), logits(dense))
     save_model(model, tmp_path / "int4.safetensors")
-    swap_linears(new := build(device=where, tie_word_embeddings=True))
+    swap_linears(new := build(device=device, tie_word_embeddings=True))
     load_model(new, tmp_path / "int4.safetensors")
     assert torch.equal(logits(new), logits(model))
 
@@ -85,11 +86,11 @@ def test_a_swapped_model_matches_its_dequantised_weights_and_survives_saving(bui
         ("gemma3_text", "compressed-tensors", 32, False),
     ],
 )
-def test_a_checkpoint_runs_with_the_keys_that_its_config_tunes(build, kind, form, group, symmetric, tmp_path, where):
+def test_a_checkpoint_runs_with_the_keys_that_its_config_tunes(build, kind, form, group, symmetric, tmp_path, device):
     dense = build(kind, num_key_value_heads=2)
     state = quantise(dense, form, group=256 if group == -1 else group, symmetric=symmetric)
     save(tmp_path, state, SETTINGS[form] | {"group_size": group, "sym": symmetric}, dense.config.to_dict())
-    names = load_checkpoint(model := build(kind, "meta", num_key_value_heads=2), tmp_path, device=where)
+    names = load_checkpoint(model := build(kind, "meta", num_key_value_heads=2), tmp_path, device=device)
     assert_close(logits(model), logits(dense))
     assert keys(model, names) == {each.key for each in sources.read(tmp_path, fused=False)}
 
@@ -128,7 +129,7 @@ def test_the_example_tunes_swaps_and_generates(build, transformers, tmp_path, mo
     assert len(text.split()) == 3
     (key,) = keys(model, swap_linears(model, 32))
     device = describe(torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
-    (entry,) = dispatch.current.tables[0].entries_for(key, device)
+    (entry,) = dispatcher.current.tables[0].entries_for(key, device)
     assert entry.row(1).timing
 
     sys.argv += ["--group-size", "48"]

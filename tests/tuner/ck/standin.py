@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from gemmtune.kernels.ck.instances import BY_ID
+from gemmtune.kernels.families.ck.instances import BY_ID
 
 LATE_LIST = tuple(BY_ID)
 LIST_OF_2025 = tuple({2: 0, 14: 6, 15: 6, 27: 26}.get(place, place) for place in range(38))

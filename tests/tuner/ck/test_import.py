@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gemmtune.db import best_config, measurements
-from gemmtune.kernels.ck.instances import BY_NAME
+from gemmtune.kernels.families.ck.instances import BY_NAME
 from tests.tuner.ck.standin import GPU, LATE_LIST, LIST_OF_2025, ROCMINFO, output
 
 

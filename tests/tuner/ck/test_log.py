@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from gemmtune.kernels.ck.instances import BY_ID
-from gemmtune.kernels.errors import InputError
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.families.ck.instances import BY_ID
 from gemmtune.tuner.ck import log
 from gemmtune.tuner.ck.listing import identify
-from gemmtune.tuner.sources.document import Document, load
+from gemmtune.tuner.shapes.document import Document, load
 from tests.tuner.ck.standin import ERROR_LINES, LATE_LIST, LIST_OF_2025, output
 
 RUN = output()

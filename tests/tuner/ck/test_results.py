@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from gemmtune.kernels import int4_gemm, load_table, quantize_int4, table_file
-from gemmtune.kernels.ck.instances import BY_ID
-from gemmtune.kernels.devices import environment
-from gemmtune.kernels.table import Table
+from gemmtune.kernels import int4_gemm, load_table, quantize_int4
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.cuda.devices import environment
+from gemmtune.kernels.families.ck.instances import BY_ID
 from tests.reports.nights import night, ranges, timing
 from tests.reports.test_report import Page
 from tests.samples import SMALL
@@ -37,10 +38,10 @@ def test_the_report_claims_only_what_ckprofiler_measured(imported, tmp_path):
     imported(output(32, times={(18, 1): 0.6805}))
     page = Page(tmp_path / "gemmtune.db")
     assert "Gain over the fallback +100.0% +100.0% at best" in page.text
-    assert "over 0 rows with an anchor" in page.text
+    assert "over 0 rows with a baseline" in page.text
     assert "Roofline: bandwidth not measured, compute not measured" in page.text
     assert "verification found incorrect results" in page.text
-    assert "No anchor was measured" in page.labels
+    assert "No baseline was measured" in page.labels
     assert "roofline" not in page.labels
     assert "±" not in page.text
 

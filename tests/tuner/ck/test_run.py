@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gemmtune.db import best_config, measurements
-from gemmtune.kernels.ck.instances import BY_ID
+from gemmtune.kernels.families.ck.instances import BY_ID
 from tests.reports.cpp import compile_and_run, documented
 from tests.samples import python
 

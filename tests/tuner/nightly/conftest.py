@@ -4,10 +4,10 @@ import json
 import pytest
 
 from gemmtune.kernels.families.cpu import CpuInstance
-from gemmtune.tuner import campaign
 from gemmtune.tuner.cli import main
-from gemmtune.tuner.nightly import job_file, night
+from gemmtune.tuner.nightly import job_file, nightly_run
 from gemmtune.tuner.search.ranker import Ranker
+from gemmtune.tuner.tuning import tuning_run
 from tests.tuner.scripted import ENVIRONMENT, InlineLink, ScriptedWorker
 
 JOB = """
@@ -51,12 +51,12 @@ class Site:
 
     def night(self, links=None, retry_failed=False, accept_regressions=False, **script):
         links = links or [InlineLink(self.worker(**script))]
-        summary = night.run_night(self.job(), links, retry_failed, accept_regressions)
+        summary = nightly_run.run_night(self.job(), links, retry_failed, accept_regressions)
         assert self.summary() == dataclasses.asdict(summary)
         return summary
 
     def dry_run(self, retry_failed=False, **script):
-        return list(night.dry_run(self.job(), [InlineLink(self.worker(**script))], retry_failed))
+        return list(nightly_run.dry_run(self.job(), [InlineLink(self.worker(**script))], retry_failed))
 
     def command(self, *options):
         """The exit status of `gemmtune nightly`."""
@@ -70,7 +70,7 @@ class Site:
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    monkeypatch.setattr(campaign, "trained_ranker", UntrainedRanker)
+    monkeypatch.setattr(tuning_run, "trained_ranker", UntrainedRanker)
     site = Site(tmp_path)
     site.write(JOB)
     return site
@@ -79,7 +79,7 @@ def site(tmp_path, monkeypatch):
 @pytest.fixture
 def scripted_command(site, monkeypatch):
     def run(*options, **script):
-        monkeypatch.setattr(night, "links_for", lambda job: [InlineLink(site.worker(**script))])
+        monkeypatch.setattr(nightly_run, "links_for", lambda job: [InlineLink(site.worker(**script))])
         return site.command(*options)
 
     return run

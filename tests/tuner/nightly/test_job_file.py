@@ -2,17 +2,17 @@ import json
 
 import pytest
 
-from gemmtune.kernels import table_file
-from gemmtune.kernels.batched.key import BatchedKey
-from gemmtune.kernels.errors import InputError
-from gemmtune.kernels.grouped.key import GroupedKey
-from gemmtune.kernels.int4.key import Int4Key
-from gemmtune.kernels.int4x4.key import Int4x4Key
-from gemmtune.kernels.int8.key import Int8Key
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.batched import BatchedKey
+from gemmtune.kernels.core.keys.grouped import GroupedKey
+from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
+from gemmtune.kernels.formats.int4.format import Int4Key
+from gemmtune.kernels.formats.int8.format import Int8Key
 from gemmtune.tuner.nightly import job_file
 from tests.samples import ROOT
 from tests.tuner.nightly.conftest import JOB
-from tests.tuner.sources.configs import DENSE
+from tests.tuner.shapes.configs import DENSE
 
 
 def test_lists_of_types_multiply_and_paths_are_the_files_own(site):

@@ -7,14 +7,14 @@ from gemmtune.db import best_config, measurements, store
 from gemmtune.db.connection import Database
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.run import Run
-from gemmtune.kernels import table_file
-from gemmtune.kernels.ck.key import CkKey
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.keys.ck import CkKey
+from gemmtune.kernels.core.problem import Config, Problem
+from gemmtune.kernels.core.table import Entry, Row, Timing
 from gemmtune.kernels.families.cpu import CpuInstance
-from gemmtune.kernels.problem import Config, Problem
-from gemmtune.kernels.table import Entry, Row, Timing
 from gemmtune.reports import export
-from gemmtune.tuner.measure import supervisor
-from gemmtune.tuner.tuning import Tuner
+from gemmtune.tuner.tuning.key_tuner import KeyTuner
+from gemmtune.tuner.workers import supervisor
 from tests.db.test_store import accept
 from tests.samples import MI300, environment
 from tests.tuner.nightly.conftest import JOB, Site
@@ -69,7 +69,7 @@ def test_a_new_driver_changes_no_row_if_nothing_else_changed(site):
     assert export(db=site.db, run=first.run) == before
 
 
-def test_a_slowdown_of_every_config_is_caught_by_the_anchor(site):
+def test_a_slowdown_of_every_config_is_caught_by_the_baseline(site):
     site.write(JOB.replace("trials = 4", "trials = 99"))  # Both nights then choose the same configs.
     site.night()
     before = site.table.read_bytes()
@@ -82,20 +82,20 @@ def test_a_slowdown_of_every_config_is_caught_by_the_anchor(site):
 
 
 @pytest.mark.parametrize("script", [{"slowdown": 1.3, "anchor_us": 65}, {"anchor_us": 30}])
-def test_a_slower_card_or_a_faster_anchor_is_no_regression(site, script):
+def test_a_slower_card_or_a_faster_baseline_is_no_regression(site, script):
     site.night()
     assert site.night(driver="2", **script).status == "success"
 
 
 def test_a_table_that_loses_to_the_published_one_is_held_back(site, monkeypatch):
     site.night()
-    tune, slow = Tuner.tune, Config("cpu-512x512x1024", 4)
+    tune, slow = KeyTuner.tune, Config("cpu-512x512x1024", 4)
 
     def choose_badly(*arguments):
         entry = tune(*arguments)
         return dataclasses.replace(entry, rows=[dataclasses.replace(row, config=slow) for row in entry.rows])
 
-    monkeypatch.setattr(Tuner, "tune", choose_badly)
+    monkeypatch.setattr(KeyTuner, "tune", choose_badly)
     summary = site.night(driver="2")
     assert summary.status == "regression"
     assert "slower than the published" in summary.regressions[0]
@@ -215,9 +215,9 @@ def test_a_warning_is_one_line_and_is_given_once(site, scripted_command, capsys)
     assert line.startswith(f"gemmtune: warning: {site.folder / 'seen.log'}")
 
 
-def test_real_kernels_pass_through_two_workers_and_the_gate(tmp_path, where, capsys):
+def test_real_kernels_pass_through_two_workers_and_the_gate(tmp_path, device, capsys):
     site = Site(tmp_path)
-    site.write(f'devices = ["{where}", "{where}"]\n' + JOB.replace('csv = "table.csv"', 'report = "report.html"'))
+    site.write(f'devices = ["{device}", "{device}"]\n' + JOB.replace('csv = "table.csv"', 'report = "report.html"'))
     assert (site.command(), capsys.readouterr().out) == (0, "success: 2 tuned, 2 published, 0 values of M left\n")
     assert len(json.loads(site.table.read_text())["entries"]) == 2
     assert "256" in (site.folder / "report.html").read_text()

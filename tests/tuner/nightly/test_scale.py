@@ -9,14 +9,14 @@ import pytest
 
 from gemmtune.db import best_config, measurements
 from gemmtune.db.connection import Database
-from gemmtune.kernels.errors import InputError
-from gemmtune.tuner.measure import fleet
-from gemmtune.tuner.measure.process_link import ProcessLink
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.tuner.workers import pool
+from gemmtune.tuner.workers.process_link import ProcessLink
 from tests.db.conftest import PASSWORD, postgresql, postgresql_server  # noqa: F401
 from tests.samples import ROOT
 from tests.tuner.nightly.conftest import JOB
 from tests.tuner.scripted import InlineLink
-from tests.tuner.test_supervisor import wait_until
+from tests.tuner.workers.test_supervisor import wait_until
 
 MANY = JOB.replace('["128x1024", "256x1024"]', str([f"{64 * count}x1024" for count in range(1, 9)]))
 
@@ -66,8 +66,10 @@ def test_a_lost_workers_shape_goes_to_another(site):
 
 
 def test_a_device_is_tuned_in_the_environment_that_most_of_its_kind_have(site):
-    with fleet.supervised([InlineLink(site.worker(driver)) for driver in "122"]) as crews:
-        assert [(environment.driver, len(crew)) for environment, crew in crews.items()] == [("2", 2)]
+    with pool.supervised([InlineLink(site.worker(driver)) for driver in "122"]) as worker_pools:
+        assert [(environment.driver, len(worker_pool)) for environment, worker_pool in worker_pools.items()] == [
+            ("2", 2)
+        ]
 
 
 @pytest.fixture
@@ -98,7 +100,7 @@ def cluster(ray):
 
 
 def test_a_ray_cluster_carries_on_through_a_crash_and_a_dead_node(site, cluster, caplog):
-    from gemmtune.tuner.measure import ray_link
+    from gemmtune.tuner.workers import ray_link
 
     site.write(MANY)
     worker = site.worker(faults={320: "segfault once"})

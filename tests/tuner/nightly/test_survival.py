@@ -16,17 +16,17 @@ import pytest
 from gemmtune.db import measurements, store
 from gemmtune.db.connection import Database
 from gemmtune.db.run import Run
-from gemmtune.kernels import table_file
-from gemmtune.kernels.errors import InputError
-from gemmtune.tuner import campaign
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.errors import InputError
 from gemmtune.tuner.cli import main
-from gemmtune.tuner.measure import recording
-from gemmtune.tuner.measure.process_link import ProcessLink
-from gemmtune.tuner.nightly import night
+from gemmtune.tuner.nightly import nightly_run
+from gemmtune.tuner.tuning import tuning_run
+from gemmtune.tuner.workers import recording
+from gemmtune.tuner.workers.process_link import ProcessLink
 from tests.db.test_store import execute
 from tests.tuner.nightly.conftest import JOB, UntrainedRanker
 from tests.tuner.scripted import InlineLink
-from tests.tuner.test_supervisor import is_running, wait_until
+from tests.tuner.workers.test_supervisor import is_running, wait_until
 
 # Each night is a process of its own, forked from one that has imported torch once for all.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -57,7 +57,7 @@ def run_night(site, errors, ready, set_up, arguments):
         os.dup2(file.fileno(), sys.stderr.fileno())
     signal.signal(signal.SIGINT, signal.default_int_handler)
     link = set_up(site, *arguments)
-    campaign.trained_ranker, night.links_for = UntrainedRanker, lambda job: [link]
+    tuning_run.trained_ranker, nightly_run.links_for = UntrainedRanker, lambda job: [link]
     ready.send(True)
     main(["nightly", str(site.folder / "job.toml")])
 

@@ -4,10 +4,10 @@ import gc
 import tempfile
 from pathlib import Path
 
-from gemmtune.tuner import campaign
+from gemmtune.tuner.tuning import tuning_run
 from tests.tuner.nightly.conftest import JOB, Site, UntrainedRanker
 
-campaign.trained_ranker = UntrainedRanker
+tuning_run.trained_ranker = UntrainedRanker
 with tempfile.TemporaryDirectory() as folder:
     site = Site(Path(folder))
     site.write(JOB)

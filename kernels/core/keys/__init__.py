@@ -1,0 +1,1 @@
+"""Each operation's key, and the registry of them."""

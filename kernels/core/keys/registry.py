@@ -1,0 +1,70 @@
+"""The operations that exist. Keys load without torch; kernels load on first use."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.batched import BatchedKey
+from gemmtune.kernels.core.keys.ck import CkKey
+from gemmtune.kernels.core.keys.grouped import GroupedKey
+from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
+from gemmtune.kernels.core.problem import FieldValue, Key
+from gemmtune.kernels.formats.int4.format import Int4Key
+from gemmtune.kernels.formats.int8.format import Int8Key
+
+if TYPE_CHECKING:
+    from gemmtune.kernels.ops.operation import Operation
+
+# The operation `op` lives in the folder of that name, whose operation.py defines OPERATION.
+KEY_TYPES: Mapping[str, type[Key]] = {
+    key_type.op: key_type for key_type in (Int4Key, Int8Key, GroupedKey, BatchedKey, Int4x4Key, CkKey)
+}
+
+
+@functools.cache
+def field_types(op: str | None = None) -> Mapping[str, object]:
+    """Of one operation's key, or of every key."""
+    if op is not None and op not in KEY_TYPES:
+        raise InputError(f"there is no operation {op!r}; choose from {', '.join(KEY_TYPES)}")
+    keys = KEY_TYPES.values() if op is None else [KEY_TYPES[op]]
+    return {field.name: field.type for key_type in keys for field in dataclasses.fields(key_type)}
+
+
+def make_key(op: str, fields: Mapping[str, FieldValue]) -> Key:
+    types = field_types(op)
+    for name, value in fields.items():
+        if name not in types:
+            raise InputError(f"{op} has no field {name!r}; it has {', '.join(types)}")
+        if type(value) is not types[name]:
+            raise InputError(f"{value!r} is not a valid {name}")
+    try:
+        return KEY_TYPES[op](**fields)  # type: ignore[arg-type]
+    except TypeError:
+        raise InputError(f"{op} needs the fields {', '.join(types)}") from None
+
+
+def parse_field(text: str) -> tuple[str, FieldValue]:
+    """NAME=VALUE, with the value in the type that keys give that field."""
+    name, _, value = (part.strip() for part in text.partition("="))
+    name, types = name.replace("-", "_"), field_types()
+    if name not in types.keys() - {"n", "k"} or not value:
+        raise InputError(f"a field is NAME=VALUE, not {text!r}; the names are {', '.join(list(types)[2:])}")
+    if types[name] is bool and value.lower() in ("true", "false"):
+        return name, value.lower() == "true"
+    if types[name] is int and re.fullmatch(r"-?\d{1,12}", value):
+        return name, int(value)
+    if types[name] is not str:
+        wanted = "true or false" if types[name] is bool else "a whole number"
+        raise InputError(f"{name} must be {wanted}, not {value!r}")
+    return name, value
+
+
+def operation(op: str) -> "Operation[Any]":
+    if op == CkKey.op:
+        raise InputError("gemmtune does not run Composable Kernel's instances itself; use `gemmtune ck`")
+    found: Operation[Any] = import_module(f"gemmtune.kernels.ops.{op}.operation").OPERATION
+    return found

@@ -1,0 +1,131 @@
+"""The values that every layer shares."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from gemmtune.kernels.core.errors import InputError
+
+FieldValue = int | str | bool
+MAX_SIDE = 1 << 21
+MEMORY_BOUND_ROWS = 64
+DTYPES = ("fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Key(ABC):
+    """Everything about a problem but M. Each operation's subclass declares its further fields."""
+
+    op: ClassVar[str]
+    n: int
+    k: int
+
+    def __post_init__(self) -> None:
+        if not (0 < self.n <= MAX_SIDE and 0 < self.k <= MAX_SIDE):
+            raise InputError(f"N and K must be from 1 to {MAX_SIDE}, not N={self.n} and K={self.k}")
+
+    @property
+    def fields(self) -> dict[str, FieldValue]:
+        return {name: getattr(self, name) for name in self.__match_args__}
+
+    def rows(self, m: int) -> int:
+        """Of all the products that one call computes."""
+        return m
+
+    def m_blocks(self, m: int, block_m: int) -> int:
+        """The blocks that those rows fill, no two products sharing one."""
+        return ceil_div(m, block_m)
+
+    def products(self, m: int) -> int:
+        """Those that have rows."""
+        return self.m_blocks(m, m)
+
+    def is_memory_bound(self, m: int) -> bool:
+        """Whether no product has enough rows for its arithmetic to matter."""
+        return self.m_blocks(m, MEMORY_BOUND_ROWS) == self.products(m)
+
+    def flops(self, m: int) -> int:
+        return 2 * self.rows(m) * self.n * self.k
+
+    @abstractmethod
+    def weight_bytes(self) -> int: ...
+
+    def read_bytes(self, m: int) -> int:
+        """Of the weights that one call needs."""
+        return self.weight_bytes()
+
+    def traffic_bytes(self, m: int) -> int:
+        """The bytes moved if each operand is read once and the output written once."""
+        return self.read_bytes(m) + 2 * self.rows(m) * (self.n + self.k)
+
+    @property
+    def settings(self) -> str:
+        """The fields beyond N and K, as NAME=VALUE with spaces between."""
+        return " ".join(
+            f"{name}={value}" for name, value in self.fields.items() if name not in ("n", "k") and value != ""
+        )
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.n}x{self.k} {self.settings}".rstrip()
+
+
+KeyT = TypeVar("KeyT", bound=Key, covariant=True)
+
+
+@dataclass(frozen=True)
+class Problem(Generic[KeyT]):
+    key: KeyT
+    m: int
+
+    @property
+    def roofline_us(self) -> float:
+        """About the least that an H100 takes. It only sizes samples and weighs problems against each other."""
+        return 3 + max(self.key.traffic_bytes(self.m) / 3e6, self.key.flops(self.m) / 7e8)
+
+    def __str__(self) -> str:
+        return f"{self.key} M={self.m}"
+
+
+@dataclass(frozen=True, order=True)
+class Config:
+    """A kernel instance, by name, and the number of parts that it splits K into."""
+
+    instance: str
+    kbatch: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.instance} with KBatch {self.kbatch}"
+
+
+@dataclass(frozen=True, order=True)
+class Device:
+    name: str
+    arch: str  # sm_90, gfx942 or cpu
+    sm_count: int
+
+    @property
+    def capability(self) -> int:
+        """90 for sm_90, and 0 for anything but an NVIDIA GPU."""
+        return int(self.arch.removeprefix("sm_")) if self.arch.startswith("sm_") else 0
+
+    def resembles(self, other: "Device") -> bool:
+        return (self.arch, self.sm_count) == (other.arch, other.sm_count)
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Winners are chosen within one environment."""
+
+    device: Device
+    driver: str
+    compiler: str
+    torch: str
+
+
+def check_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise InputError(f"dtype must be fp16 or bf16, not {dtype!r}")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,1 @@
+"""The tiled layout that the weight formats share."""

@@ -1,0 +1,1 @@
+"""The public functions, one folder for each operation."""

@@ -1,0 +1,77 @@
+"""The CUDA kernels' logic, checked without a GPU."""
+
+import shutil
+
+import pytest
+import torch
+
+from gemmtune.kernels import Config, grouped_gemm, int4x4_gemm, pack_int4x4, quantize_int4
+from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.keys.batched import BatchedKey
+from gemmtune.kernels.core.keys.grouped import GroupedKey
+from gemmtune.kernels.core.keys.int4x4 import MAX_K, Int4x4Key
+from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.formats.int8.format import Int8Key
+from tests.kernels import emulator, sweep
+from tests.samples import assert_product
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    return emulator.Emulator(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture(autouse=True)
+def _emulated(machine, monkeypatch):
+    machine.install(monkeypatch)
+
+
+@pytest.mark.parametrize(("op", "stride"), [("int4", 37), ("int8", 41), ("grouped", 19), ("batched", 5), ("int4x4", 9)])
+def test_a_sample_of_instances_matches_float64(op, stride):
+    assert sweep.check_all(sweep.cuda_cases(op, CPU, stride, size=1 if op.startswith("int") else 2), CPU) >= 3
+
+
+@pytest.mark.parametrize(
+    ("key", "m", "instance"),
+    [
+        (GroupedKey(70, 9216, experts=3), 2, "hopper-8x128x256-w2x1-s4-stream"),
+        (GroupedKey(70, 9216, groups="9x128+70x9216"), 2, "hopper-8x128x256-w2x1-s4-stream"),
+        (GroupedKey(70, 4000, bits=16, groups="70x50+9x4000"), 16, "ampere-8x64x64-w1-s8"),
+        (BatchedKey(9, 4000, batch=3), 5, "ampere-8x64x64-w1-s8"),
+    ],
+)
+def test_several_products_may_be_split_along_k(key, m, instance):
+    assert catalog.instances(key)[instance].footprint(Problem(key, m), 8, emulator.DEVICE).parts > 1
+    sweep.check(key, m, Config(instance, 8), CPU)
+
+
+@pytest.mark.parametrize("instance", ["hopper-8x64x128-w1x2-s8", "ampere-8x64x128-w1-s4"])
+def test_wrong_counts_reach_no_further_than_the_rows(instance):
+    w, x = quantize_int4(torch.randn(4, 8, 128).half()), torch.randn(20, 128).half()
+    counts = torch.tensor([-5, 9, 2**31 - 1, 2**31 - 1], dtype=torch.int32)
+    for config in (Config(instance), Config("cpu-64x128x256")):
+        y = grouped_gemm(x, w, counts, config=config)
+        assert_product(y[:9], x[:9], w.dequantize(torch.float32)[1])
+        assert_product(y[9:], x[9:], w.dequantize(torch.float32)[2])
+
+
+def test_int4x4_is_exact_at_its_largest_sum():
+    lowest = pack_int4x4(torch.full((1, MAX_K), -8))
+    for config in (Config("ampere-8x64x256-w1-s4", 4), Config("cpu-64x128x1024")):
+        assert int4x4_gemm(lowest, lowest, config=config).item() == 64 * MAX_K
+
+
+@pytest.mark.parametrize(
+    "key",
+    [Int8Key(70, 200, "bf16"), GroupedKey(70, 256, experts=8), BatchedKey(9, 99, "bf16", 3, True), Int4x4Key(9, 70)],
+    ids=str,
+)
+def test_the_tuners_exact_inputs_give_no_error_at_all(key):
+    problem, workload = Problem(key, 11), registry.operation(key.op).workload(key, CPU, True)
+    case = workload.case(problem.m)
+    case.direct(catalog.competitors(key, emulator.DEVICE)[0].bind(problem, 2, CPU))(workload.weights)
+    assert case.error() == 0

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import torch
+
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.formats.int4.format import Int4Key
+from tests.samples import MI300, python
+
+triton = pytest.importorskip("triton")
+
+INTERPRET = """
+import torch
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.formats.int4.format import Int4Key
+from gemmtune.kernels.ops.packed.workload import random_weights
+from gemmtune.kernels.core.problem import Problem
+from tests.samples import assert_product
+
+torch.manual_seed(0)
+cpu = torch.device("cpu")
+for name, key, m, kbatch in [
+    ("triton-16x64x128-w4-s2", Int4Key(64, 256), 3, 1),
+    ("triton-16x128x128-w8-s2", Int4Key(131, 416, group_size=32, zero_points=True), 19, 3),
+    ("triton-32x64x128-w4-s3", Int4Key(70, 320, group_size=64), 33, 2),
+    ("triton-64x64x128-w4-s2", Int4Key(5, 201, group_size=-1, zero_points=True), 2, 8),
+]:
+    w, values = random_weights(key, cpu)
+    x, bias = (torch.randn(m, key.k) + 0.5).half(), torch.randn(key.n).half() if kbatch < 3 else None
+    y = torch.full((m, key.n), torch.nan).half()
+    catalog.instances("int4")[name].bind(Problem(key, m), kbatch, cpu)(x, key.k, w.data, bias, y)
+    assert_product(y, x, values, bias)
+    print(name)
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real kernels are tested on this machine")
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="Triton 3.6's interpreter needs a NumPy before 2.4",
+)
+def test_the_interpreted_kernel_matches_float64():
+    assert len(python("-c", INTERPRET, TRITON_INTERPRET="1").split()) == 4
+
+
+@pytest.mark.parametrize(
+    ("position", "key"), [(0, Int4Key(4096, 4096)), (-1, Int4Key(4095, 7392, "bf16", 32, zero_points=True))]
+)
+def test_the_kernel_compiles_for_gfx942(position, key):
+    from triton.backends.compiler import GPUTarget
+
+    from gemmtune.kernels.ops.int4.triton_kernel import gemm
+
+    instance = catalog.competitors(key, MI300)[position]
+    constants = instance.constants(key)
+    half = f"*{key.dtype}"
+    types = {"x": half, "w": "*u8", "bias": half, "sums": half, "m": "i32", "x_stride": "i32"}
+    source = triton.compiler.ASTSource(gemm, types | dict.fromkeys(constants, "constexpr"), constants)
+    options = {"num_warps": instance.warps, "num_stages": instance.stages}
+    kernel = triton.compile(source, GPUTarget("hip", "gfx942", 64), options)
+    assert "v_mfma" in kernel.asm["amdgcn"]
+    assert kernel.metadata.shared <= 64 << 10

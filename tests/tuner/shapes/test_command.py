@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.tuner.cli import app
+from tests.test_imports import modules_after
+from tests.tuner.shapes.configs import DENSE
+
+
+@pytest.fixture
+def run(source, capsys):
+    def run(content, options=""):
+        app(["shapes", str(source(content)), *options.split()], standalone_mode=False)
+        return capsys.readouterr()
+
+    return run
+
+
+def test_json_lists_a_models_layers_without_m(run):
+    listed = json.loads(run(DENSE, "--tp 2 --unfused --group-size 64 --zero-points --json").out)
+    assert listed[1] == {
+        "op": "int4",
+        "n": 128,
+        "k": 1024,
+        "dtype": "bf16",
+        "group_size": 64,
+        "zero_points": True,
+        "count": 8,
+        "tp": [2],
+        "layers": ["self_attn.k_proj", "self_attn.v_proj"],
+    }
+
+
+def test_a_field_overrides_the_source(run):
+    listed = json.loads(run(DENSE, "--field group_size=32 --field dtype=fp16 --json").out)
+    assert {(each["dtype"], each["group_size"]) for each in listed} == {("fp16", 32)}
+
+
+def test_another_operation_takes_only_the_fields_that_it_has(run):
+    table = "M,N,K,dtype\n1,64,128,bf16"
+    assert json.loads(run(table, "--op ck --json").out) == [{"op": "ck", "n": 64, "k": 128, "m": 1, "count": 1}]
+    with pytest.raises(InputError, match=r"none of its GEMMs has the field 'dtype'"):
+        run(table, "--op ck --dtype bf16")
+    with pytest.raises(InputError, match=r"^there is no operation 'int3'"):
+        run(table, "--op int3")
+
+
+def test_captured_calls_are_listed_first(run):
+    listed = json.loads(run("M,N,K,captured\n1,64,128,no\n2,64,128,yes\n3,64,128,no", "--json").out)
+    assert [(each["m"], each.get("captured")) for each in listed] == [(2, True), (1, None), (3, None)]
+
+
+def test_warnings_go_to_standard_error_as_one_line(run):
+    printed = run("".join(f"hipblaslt-bench -m 64 -n 7 -k {k}\n" for k in (128, 77, 128)))
+    header, row = (line.split() for line in printed.out.splitlines())
+    assert dict(zip(header, row, strict=True)).items() >= {"m": "7", "n": "64", "k": "128", "count": "2"}.items()
+    (warning,) = printed.err.splitlines()
+    assert warning.startswith("gemmtune: warning: ")
+
+
+def test_reading_a_model_does_not_import_torch(source, tmp_path):
+    loaded = modules_after(f"from gemmtune.tuner.cli.shapes import shapes; shapes({str(source(DENSE))!r})", tmp_path)
+    assert "gemmtune.tuner.shapes.model" in loaded
+    assert not loaded & {"torch", "transformers"}

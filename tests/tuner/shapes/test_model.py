@@ -1,0 +1,176 @@
+import json
+
+import huggingface_hub
+import pytest
+
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.formats.int4.format import Int4Key
+from gemmtune.tuner.shapes.presets import PRESETS
+from gemmtune.tuner.shapes.sources import read
+from tests.tuner.shapes.configs import DEEPSEEK, DENSE, MIXTRAL
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
+ATTENTION = {"qkv_proj", "o_proj"}
+MLP = {"gate_up_proj", "down_proj"}
+
+
+def compressed(ignore=("lm_head",), activations=None, **weights):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True} | weights
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": list(ignore)}
+
+
+def quantized(settings, config=DENSE):
+    return config | {"quantization_config": settings}
+
+
+def by_layer(demands):
+    return {name.rpartition(".")[2]: each for each in demands for name in each.layers}
+
+
+def sizes(demands):
+    return {name: (each.key.n, each.key.k) for each in demands for name in each.layers}
+
+
+@pytest.mark.parametrize("tp", [2, 4, 8])
+def test_a_sharded_llama_gives_its_preset(source, tp):
+    config = DENSE | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+    found = sizes(read(source(config | {"num_key_value_heads": 8}), tp=[tp]))
+    assert tuple(found.values()) == PRESETS[f"llama-3.1-70b-tp{tp}"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_ranks_that_outnumber_the_kv_heads_each_hold_one(source, kind):
+    assert sizes(read(source(DENSE | {"model_type": kind}), tp="4"))["self_attn.qkv_proj"] == ((2 + 2) * 128, 1024)
+
+
+def test_latent_attention_shards_only_what_has_heads(source):
+    found = sizes(read(source(DEEPSEEK), tp="2"))
+    assert found["self_attn.fused_qkv_a_proj"] == (768 + 256 + 32, 1024)
+    assert found["self_attn.q_b_proj"] == (4 * 160, 768)
+    assert found["self_attn.kv_b_proj"] == (4 * 320, 256)
+    assert found["self_attn.o_proj"] == (1024, 4 * 192)
+    assert found["mlp.experts.*.down_proj"] == (1024, 256)
+
+
+def test_several_tp_sizes_are_merged(source):
+    demands = read(source(DEEPSEEK), tp="2, 1")
+    assert by_layer(demands)["fused_qkv_a_proj"].tp == (1, 2)
+    assert [each.tp for each in demands if "self_attn.q_b_proj" in each.layers] == [(1,), (2,)]
+
+
+def test_experts_count_once_a_block(source):
+    down = by_layer(read(source(MIXTRAL)))["w2"]
+    assert (down.m, down.count, down.key.op, down.key.experts, down.top_k) == (None, 4, "grouped", 4, 2)
+
+
+def test_the_grouped_operation_takes_only_the_experts(source):
+    assert set(by_layer(read(source(MIXTRAL), op="grouped", fields={"bits": 16}))) == {"gate_up_proj", "w2"}
+    with pytest.raises(InputError, match="no GEMM to tune as grouped"):
+        read(source(DENSE), op="grouped")
+
+
+def test_8_bit_weights_tune_int8(source):
+    assert {each.key.op for each in read(source(quantized(GPTQ | {"bits": 8})))} == {"int8"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "group_size", "zero_points"),
+    [
+        (None, 128, False),
+        (GPTQ | {"desc_act": True}, 64, False),
+        (GPTQ | {"sym": False, "group_size": -1}, -1, True),
+        (AWQ, 32, True),
+        (GPTQ | {"group_size": 256}, 128, False),
+        (compressed(), 32, False),
+        (compressed(strategy="channel", group_size=None, symmetric=False), -1, True),
+    ],
+)
+def test_the_key_comes_from_the_config(source, settings, group_size, zero_points):
+    assert by_layer(read(source(quantized(settings))))["o_proj"].key == Int4Key(
+        1024, 1024, "bf16", group_size, zero_points
+    )
+
+
+def test_the_older_name_of_the_quantisation_section_is_read(source):
+    assert {each.key.group_size for each in read(source(DENSE | {"compression_config": compressed()}))} == {32}
+
+
+def test_given_fields_override_the_config(source):
+    demands = read(source(quantized(AWQ)), fields={"dtype": "fp16", "group_size": None, "zero_points": False})
+    assert by_layer(demands)["o_proj"].key == Int4Key(1024, 1024, "fp16", 32, False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "layers"),
+    [
+        (GPTQ | {"lm_head": True}, {*ATTENTION, *MLP, "lm_head"}),
+        (GPTQ | {"modules_in_block_to_quantize": [["self_attn.o_proj"], ["mlp.down_proj"]]}, {"o_proj", "down_proj"}),
+        (GPTQ | {"dynamic": {"-:.*mlp.*": {}}}, ATTENTION),
+        (AWQ | {"modules_to_not_convert": ["self_attn"]}, MLP),
+        (AWQ | {"modules_to_not_convert": ["k_proj"]}, {"q_proj", "v_proj", "o_proj", *MLP}),
+        (compressed(["lm_head", "re:.*self_attn.*"]), MLP),
+        (compressed([]), {*ATTENTION, *MLP, "lm_head"}),
+    ],
+)
+def test_only_quantised_layers_are_listed(source, settings, layers):
+    assert set(by_layer(read(source(quantized(settings))))) == layers
+
+
+def test_one_block_can_differ(source):
+    ignoring = quantized(compressed(["lm_head", "model.layers.2.mlp.down_proj"]))
+    assert by_layer(read(source(ignoring)))["down_proj"].count == 3
+    changing = quantized(GPTQ | {"dynamic": {r"+:.*\.0\.mlp\.down": {"group_size": 32}}})
+    assert {each.key.group_size: each.count for each in read(source(changing)) if each.key.k == 3072} == {32: 1, 64: 3}
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_multimodal_config_gives_its_language_model(source, inside):
+    settings = compressed(["language_model.lm_head", r"re:language_model\.model.*mlp"])
+    outer = {"model_type": "llava", "text_config": quantized(settings) if inside else DENSE}
+    with pytest.warns(UserWarning, match="only the language model"):
+        assert set(by_layer(read(source(outer if inside else quantized(settings, outer))))) == ATTENTION
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "cause"),
+    [
+        (DENSE | {"model_type": "gpt2"}, None, "model_type 'gpt2'"),
+        (DENSE | {"intermediate_size": None}, None, "intermediate_size is null"),
+        (DENSE | {"hidden_size": 1024.5}, None, "hidden_size is 1024.5"),
+        (DENSE | {"num_hidden_layers": 10**9}, None, "num_hidden_layers .* 1 to 512"),
+        ({"text_config": DENSE | {"model_type": "gemma3_text"}}, None, "text_config.head_dim is missing"),
+        (DENSE | {"per_layer_config": {"1": {"intermediate_size": 512}}}, None, "per_layer_config"),
+        (DENSE, "3", "8 heads cannot be split among 3"),
+        (DENSE | {"intermediate_size": 384}, "2", "down_proj at tp 2: .*K=192 breaks a group of 128"),
+        (quantized(GPTQ | {"desc_act": True}), "2", "o_proj at tp 2: act-order"),
+        (quantized(GPTQ | {"bits": 3}), None, "3-bit"),
+        (quantized(GPTQ | {"bits": 8, "sym": False}), None, "8-bit weights with zero points"),
+        (quantized(GPTQ | {"group_size": 16}), None, "group size must be .* not 16"),
+        (quantized({"quant_method": "fp8"}), None, "'fp8'"),
+        (quantized(compressed(type="float")), None, "4-bit float"),
+        (quantized(compressed(activations={"num_bits": 8})), None, "input_activations"),
+        (quantized(compressed(["re:("])), None, "pattern '\\('"),
+        (quantized(compressed(["re:.*"])), None, "no layer"),
+        (quantized(compressed([r"re:.*experts\.3\."]), MIXTRAL), None, "not all quantised alike"),
+        ('{\n"model_type": "llama",\n}', None, "line [23]: this is not valid JSON"),
+        ('// mine\n{"model_type": "llama"}', None, "line 1: this is not valid JSON"),
+        (DENSE, "0", "tp must be"),
+        (DENSE, "1,two", "tp must be"),
+    ],
+)
+def test_what_cannot_be_derived_is_refused_by_name(source, config, tp, cause):
+    with pytest.raises(InputError, match=cause):
+        read(source(config), tp=tp)
+
+
+def test_a_folder_and_a_hub_id_give_their_config(source, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(DENSE))
+    served = {("owner/Model-3.1", "config.json"): tmp_path / "config.json"}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *request: served[request])
+    assert read(tmp_path) == read("owner/Model-3.1") == read(source(DENSE))
+    with pytest.raises(InputError, match="owner/other is not a file, and the hub gave no"):
+        read("owner/other")
+    with pytest.raises(InputError, match=r"cannot read data/shapes\.csv"):
+        read("data/shapes.csv")

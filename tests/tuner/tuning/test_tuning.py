@@ -1,0 +1,92 @@
+import dataclasses
+import functools
+import itertools
+import statistics
+
+import pytest
+
+from gemmtune.kernels.core.buckets import M_BUCKETS
+from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch.dispatcher import Dispatcher
+from gemmtune.kernels.dispatch.fallback import fallbacks
+from gemmtune.kernels.formats.int4.format import Int4Key
+from gemmtune.tuner.search.ranker import Ranker
+from gemmtune.tuner.search.screening import Strategy
+from gemmtune.tuner.tuning import key_tuner
+from gemmtune.tuner.tuning.key_tuner import KeyTuner
+from tests.samples import H100, environment
+from tests.tuner.fakes import FakeWorker, modelled
+
+KEY = Int4Key(5120, 5120)
+true_time = functools.cache(modelled)
+
+
+def tuner(worker=None, **options):
+    return KeyTuner(worker or FakeWorker(true_time, **options), Strategy(), Ranker([]), Dispatcher(Table(), Table()))
+
+
+def layout(entry):
+    return [(row.m_min, row.m_max, row.config) for row in entry.rows]
+
+
+@pytest.fixture(scope="module")
+def first_night():
+    return tuner(noise=0.01).tune(KEY, M_BUCKETS)
+
+
+def test_a_full_run_measures_every_row_and_merges_buckets(first_night):
+    assert all(row.timing and row.timing.time_us <= row.timing.fallback_us for row in first_night.rows)
+    assert len(first_night.rows) < len(M_BUCKETS)
+
+
+def test_the_table_is_near_the_best_between_the_buckets(first_night):
+    losses = []
+    for problem in (Problem(KEY, m) for m in (3, 19, 41, 77, 131, 201, 300, 777, 3000)):
+        best = min(true_time(problem, config) for config in catalog.candidates(problem, H100))
+        losses.append(true_time(problem, first_night.row(problem.m).config) / best)
+    assert statistics.geometric_mean(losses) < 1.03
+
+
+def test_another_night_changes_no_row_but_measures_afresh(first_night):
+    again = tuner(noise=0.01, seed=1).tune(KEY, M_BUCKETS, first_night)
+    assert layout(again) == layout(first_night)
+    assert again.rows != first_night.rows
+
+
+def test_tuning_one_m_keeps_the_other_rows(first_night):
+    again = tuner().tune(KEY, [64], first_night)
+    assert [again.row(m) for m in (1, 1000, 10**6)] == [first_night.row(m) for m in (1, 1000, 10**6)]
+
+
+@pytest.mark.parametrize("change", ["driver", "source"])
+def test_stale_rows_lose_their_times_and_their_seat(first_night, change):
+    stale, old = first_night, first_night.row(64).config
+    if change == "source":
+        stale = dataclasses.replace(stale, rows=[dataclasses.replace(row, source="old") for row in stale.rows])
+    else:
+        stale = dataclasses.replace(stale, environment=environment(driver="570"))
+    worker = FakeWorker(
+        lambda problem, config: 102 if config == old else 110 if config in fallbacks(problem, H100) else 100
+    )
+    assert tuner(worker).tune(KEY, [64], first_night).row(64).config == old
+    again = tuner(worker).tune(KEY, [64], stale)
+    assert again.row(64).config != old
+    assert (again.row(1000).config, again.row(1000).timing) == (first_night.row(1000).config, None)
+
+
+def test_a_run_cut_short_leaves_a_whole_table(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(key_tuner.time, "monotonic", lambda: next(ticks))
+    entry = tuner().tune(KEY, M_BUCKETS, seconds=20)
+    monkeypatch.undo()
+    assert entry.row(1).timing
+    assert entry.row(8192).timing is None
+    assert entry.row(8192).config == fallbacks(Problem(KEY, 8192), H100)[0]
+
+
+def test_a_config_that_has_failed_serves_no_untuned_m():
+    default = fallbacks(Problem(KEY, 4096), H100)[0]
+    entry = dataclasses.replace(tuner(), has_failed=lambda key, config: config == default).tune(KEY, [16])
+    assert default not in {row.config for row in entry.rows}

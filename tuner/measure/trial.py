@@ -1,0 +1,49 @@
+"""Runs one config on one problem, in this process and without a database."""
+
+import functools
+import statistics
+from dataclasses import dataclass
+
+import torch
+
+from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.problem import Config, Device, Key, Problem
+from gemmtune.kernels.dispatch import catalog, dispatcher
+from gemmtune.tuner.measure import timer
+
+
+@dataclass(frozen=True)
+class Trial:
+    time_us: float  # the median sample
+    error: float  # the worst element's, as a share of its tolerance
+
+
+def choose(problem: Problem[Key], device: Device, instance: str | None, kbatch: int | None) -> Config:
+    """What is left out comes from the dispatcher. An instance and its KBatch belong together, so another gets 1."""
+    served = dispatcher.current.resolve(problem, device)
+    if instance in (None, served.instance):
+        return Config(served.instance, served.kbatch if kbatch is None else kbatch)
+    return Config(instance or "", 1 if kbatch is None else kbatch)
+
+
+def reasons(key: Key, device: Device) -> dict[str, str | None]:
+    """Every instance of the key's operation, and why it cannot run, if so."""
+    return {name: catalog.why_not(Config(name), key, device) for name in catalog.instances(key)}
+
+
+def run(problem: Problem[Key], config: Config, device: torch.device, exact: bool, samples: int) -> Trial:
+    """Timed as the tuner does, on cold weights."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    launch = dispatcher.current.bind(problem, device, config)
+    workload, watch = (
+        registry.operation(problem.key.op).workload(problem.key, device, exact),
+        timer.for_device(device),
+    )
+    case, calls = workload.case(problem.m), watch.calls_for(problem)
+    call = case.direct(launch)
+    call(workload.weights)
+    error = case.error()
+    copies = [workload.weights.clone() for _ in range(timer.copies_needed(watch, workload.weights.nbytes, calls))]
+    batch = [functools.partial(call, *each) for each in timer.turns(copies, calls)]
+    return Trial(statistics.median(watch.time([batch], [0] * samples)), error)

@@ -1,0 +1,1 @@
+"""Picks the winners, and fits the ranges of M to them."""

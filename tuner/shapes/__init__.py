@@ -1,0 +1,1 @@
+"""What to tune, from presets, models, tables and logs."""

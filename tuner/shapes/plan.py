@@ -1,0 +1,97 @@
+"""Turns what users need into tasks, and shares out the time among them."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from gemmtune.kernels.core.buckets import M_BUCKETS, bucket_below
+from gemmtune.kernels.core.problem import Key, Problem
+from gemmtune.tuner.shapes.sources import CountedShape
+
+HOT_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One problem to tune."""
+
+    problem: Problem[Key]
+    weight: float  # about the time that is spent in it
+    captured: bool = False  # in a CUDA graph, where it is counted once but replayed constantly
+    counted: bool = False  # whether its weight comes from counted calls at this M
+
+
+@dataclass(frozen=True)
+class Task:
+    key: Key
+    ms: Sequence[int]
+    weight: float
+
+    @property
+    def problems(self) -> list[Problem[Key]]:
+        return [Problem(self.key, m) for m in self.ms]
+
+
+def cells(shapes: Iterable[CountedShape], ms: Sequence[int] | None = None) -> list[Cell]:
+    """`ms` replaces the shapes' own. Of the M that they name in one step of the ladder, the largest is tuned."""
+    listed = list(shapes)
+    steps = [(shape, (shape.key, bucket_below(shape.m)), shape.m) for shape in listed if shape.m and ms is None]
+    tops = {step: m for _, step, m in sorted(steps, key=lambda each: each[2])}
+    counted = (
+        Cell(
+            Problem(shape.key, tops[step]),
+            shape.count * Problem(shape.key, m).roofline_us,
+            shape.captured,
+            True,
+        )
+        for shape, step, m in steps
+    )
+    spread = joined(
+        Cell(
+            Problem(shape.key, 1),
+            shape.count * Problem(shape.key, 1).roofline_us,
+            shape.captured,
+        )
+        for shape in listed
+        if not shape.m or ms is not None
+    )
+    return joined(
+        [*counted, *(replace(cell, problem=Problem(cell.problem.key, m)) for cell in spread for m in ms or M_BUCKETS)]
+    )
+
+
+def joined(repeated: Iterable[Cell]) -> list[Cell]:
+    """One cell for each problem."""
+    found: dict[Problem[Key], Cell] = {}
+    for cell in repeated:
+        if (twin := found.get(cell.problem)) is not None:
+            cell = Cell(
+                cell.problem, cell.weight + twin.weight, cell.captured or twin.captured, cell.counted or twin.counted
+            )
+        found[cell.problem] = cell
+    return list(found.values())
+
+
+def tiers(wanted: Sequence[Cell], has_budget: bool) -> list[list[Task]]:
+    """Under a budget: captured calls, then the cells where most of the time goes, then the rest."""
+    if not has_budget:
+        return [_tasks(wanted)]
+    eager = sorted((cell for cell in wanted if not cell.captured), key=lambda cell: -cell.weight)
+    limit = HOT_SHARE * sum(cell.weight for cell in eager)
+    heavier = itertools.accumulate((cell.weight for cell in eager), initial=0.0)
+    cold = {cell for cell, before in zip(eager, heavier, strict=False) if cell.counted and before >= limit}
+    groups = [cell for cell in wanted if cell.captured], [cell for cell in eager if cell not in cold], cold
+    return [_tasks(group) for group in groups if group]
+
+
+def _tasks(wanted: Iterable[Cell]) -> list[Task]:
+    """One for each key, the most used first."""
+    by_key: dict[Key, list[Cell]] = collections.defaultdict(list)
+    for cell in wanted:
+        by_key[cell.problem.key].append(cell)
+    tasks = (
+        Task(key, sorted({cell.problem.m for cell in own}), sum(cell.weight for cell in own))
+        for key, own in by_key.items()
+    )
+    return sorted(tasks, key=lambda task: -task.weight)

@@ -1,0 +1,40 @@
+"""What to tune, from the files that users have. Nothing here imports torch."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from gemmtune.kernels.core.problem import FieldValue
+from gemmtune.tuner.shapes import blas, hipblaslt, model, table, tunableop
+from gemmtune.tuner.shapes.counted import CountedShape, KeyMaker, merged
+from gemmtune.tuner.shapes.document import load
+from gemmtune.tuner.shapes.model.sharding import parse_tp
+
+__all__ = ["CountedShape", "read"]
+
+
+def read(
+    source: str | os.PathLike[str],
+    *,
+    tp: str | Iterable[int] | None = None,
+    fused: bool = True,
+    op: str = "int4",
+    fields: Mapping[str, FieldValue | None] = {},
+) -> list[CountedShape]:
+    """The problems in a file, a model folder or a hub id, with repeats merged. The content tells the format.
+
+    `tp` and `fused` apply to models. `fields` that are not None override what the source says.
+    """
+    keys, tps, document = KeyMaker(op, fields), parse_tp(tp), load(source)
+    # A log comes first: the output around its commands can look like anything.
+    log = next((each for each in (hipblaslt, tunableop) if each.recognises(document.text)), None)
+    if log is None and model.recognises(document.text):
+        counted_shapes = merged(model.read(document, keys, tps, fused))
+    elif tps != [1] or not fused:
+        raise document.error("only a model's config can be sharded or unfused; leave out --tp and --unfused")
+    else:
+        counted_shapes = merged(blas.read(document, keys, log.parse) if log else table.read(document, keys))
+    if not counted_shapes:
+        raise document.error(f"it lists no GEMM to tune as {op}")
+    if keys.unused:
+        raise document.error(f"none of its GEMMs has the field {min(keys.unused)!r}")
+    return counted_shapes

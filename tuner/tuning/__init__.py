@@ -1,0 +1,1 @@
+"""Takes keys through search and selection, and stores the results."""

@@ -1,0 +1,94 @@
+"""A link to a child process. Run as a module, this is the child."""
+
+import contextlib
+import fcntl
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from gemmtune.kernels.core.problem import Environment
+from gemmtune.tuner.measure.worker import Worker
+from gemmtune.tuner.workers.link import START_DEADLINE_S, DeviceBusy, Fault, Host, await_start, unpack
+
+
+class ProcessLink:
+    """multiprocessing.Process would import the caller's script again, which few callers of `tune` guard against."""
+
+    def __init__(self, make_worker: Callable[[], Worker], environment: Environment) -> None:
+        self._make_worker, self.environment = make_worker, environment
+        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._is_ready = False
+
+    def start(self) -> None:
+        if self._child is None:
+            ours, theirs = multiprocessing.Pipe()
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                    stdin=subprocess.PIPE,  # It ends when we do, however we die.
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    start_new_session=True,  # Ctrl-C is for us, and must not look like a crash.
+                )
+            self._child, self._is_ready = (process, ours), False
+            ours.send(self._make_worker)
+
+    def call(self, method: str, arguments: tuple[object, ...], deadline_s: float) -> Any:
+        self.start()
+        if not self._is_ready:
+            await_start(lambda: self._exchange("environment", (), START_DEADLINE_S))
+            self._is_ready = True
+        return self._exchange(method, arguments, deadline_s)
+
+    def stop(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            with child[0] as process:
+                process.kill()
+
+    def _exchange(self, method: str, arguments: tuple[object, ...], deadline_s: float) -> Any:
+        if (child := self._child) is None:
+            raise Fault("the worker was stopped")
+        process, connection = child
+        try:
+            connection.send((method, arguments))
+            if not connection.poll(deadline_s):
+                raise Fault(f"the worker hung for {deadline_s:.0f} s")
+            return unpack(connection.recv())
+        except (EOFError, OSError):
+            if (status := process.wait()) == -signal.SIGKILL:  # No kernel sends it, but Linux does when memory is out.
+                raise DeviceBusy("the worker was killed, perhaps for lack of memory") from None
+            raise Fault(f"the worker died: {signal.strsignal(-status) if status < 0 else f'status {status}'}") from None
+
+
+def _die_with_parent() -> None:
+    """Our standard input closes when the parent dies."""
+
+    def watch() -> NoReturn:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    # On Linux the closing raises SIGIO, which kills even a call that hangs with the interpreter lock held.
+    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
+    threading.Thread(target=watch, daemon=True).start()  # For other systems, and a parent that is already dead.
+
+
+def _serve(connection: Connection) -> None:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The parent's standard output is for its results.
+    _die_with_parent()
+    with contextlib.suppress(EOFError, ConnectionError):
+        host = Host(connection.recv())
+        host.answer("environment", ())  # Start up while the parent is still planning.
+        while True:
+            connection.send(host.answer(*connection.recv()))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

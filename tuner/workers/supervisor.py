@@ -1,0 +1,114 @@
+"""Keeps a worker going through faults, and blames each on the right config."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from gemmtune.db.measurement import Measurement, Stage
+from gemmtune.kernels.core.errors import TuningError
+from gemmtune.kernels.core.problem import Config, Environment, Key, Problem
+from gemmtune.kernels.core.table import Entry
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.tuner.measure.worker import Verdict
+from gemmtune.tuner.workers.link import DeviceBusy, DeviceUnavailable, Fault, Link, WorkerGone
+
+DEADLINE_S = 120.0
+BUSY_PAUSES_S = (1, 10)
+# A call may run each config this often, on hardware this slow, before it counts as hung.
+RUNS, SLOWEST_GPU_FLOPS, SLOWEST_CPU_FLOPS = 12, 2e12, 1e10
+
+
+class Supervisor:
+    """A config is blamed only if it fails alone, in a fresh worker, where the same work without it succeeds."""
+
+    def __init__(self, link: Link, deadline_s: float = DEADLINE_S) -> None:
+        self._link, self._deadline_s = link, deadline_s
+        self._closed = threading.Event()
+        self.start = link.start
+
+    @property
+    def environment(self) -> Environment:
+        return self._link.environment
+
+    def close(self) -> None:
+        """For good. A call in another thread then raises WorkerGone."""
+        self._closed.set()
+        self._link.stop()
+
+    def prepare(self, key: Key, configs: Sequence[Config]) -> None:
+        with contextlib.suppress(Fault):  # It only saves time.
+            self._call("prepare", key, configs)
+
+    def screen(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
+        return self._each("screen", problem, configs)
+
+    def audit(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
+        return self._each("audit", problem, configs)
+
+    def race(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
+        with contextlib.suppress(Fault):
+            results = self._measure("race", problem, configs)
+            if not any(each.failure for each in results):
+                return results
+        alone = (self._alone("race", problem, config) for config in configs)
+        failed = {each.config: each for each in alone if each.failure}
+        try:
+            rest = iter(self._measure("race", problem, [config for config in configs if config not in failed]))
+        except Fault as fault:
+            raise TuningError(f"the race at {problem} fails, though each config runs alone: {fault}") from None
+        return [failed.get(config) or next(rest) for config in configs]
+
+    def verify(self, entry: Entry) -> list[Verdict]:
+        flops = sum(entry.key.flops(row.m_max or 2 * row.m_min) for row in entry.rows)
+        with contextlib.suppress(Fault):
+            return list(self._call("verify", entry, flops=flops))
+        try:
+            return list(self._call("verify", entry, flops=flops))
+        except Fault as fault:
+            raise TuningError(f"verifying {entry.key} fails in a fresh worker too: {fault}") from None
+
+    def _each(self, stage: Stage, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
+        try:
+            results = self._measure(stage, problem, configs)
+        except Fault:
+            return [self._alone(stage, problem, config) for config in configs]
+        return [self._afresh(stage, problem, each.config) if each.failure else each for each in results]
+
+    def _alone(self, stage: Stage, problem: Problem[Key], config: Config) -> Measurement:
+        with contextlib.suppress(Fault):
+            if not (result := self._measure(stage, problem, [config])[0]).failure:
+                return result
+        return self._afresh(stage, problem, config)
+
+    def _afresh(self, stage: Stage, problem: Problem[Key], config: Config) -> Measurement:
+        """What came before cannot be the cause here: an earlier kernel may have corrupted memory."""
+        self._link.stop()
+        try:
+            return self._measure(stage, problem, [config])[0]
+        except Fault as fault:
+            failure = str(fault)
+        try:
+            self._measure("race", problem, [])
+        except Fault as fault:
+            raise TuningError(f"the worker fails at {problem} before it runs any candidate: {fault}") from None
+        return Measurement(problem, config, catalog.source_hash(problem.key, config), stage, failure=failure)
+
+    def _measure(self, stage: Stage, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
+        return list(self._call(stage, problem, configs, flops=problem.key.flops(problem.m) * (len(configs) + 1)))
+
+    def _call(self, method: str, *arguments: object, flops: int = 0) -> Any:
+        """After a Fault, the next call gets a fresh worker."""
+        speed = SLOWEST_CPU_FLOPS if self.environment.device.arch == "cpu" else SLOWEST_GPU_FLOPS
+        pauses = list(BUSY_PAUSES_S)
+        while not self._closed.is_set():
+            try:
+                return self._link.call(method, arguments, self._deadline_s + RUNS * flops / speed)
+            except Fault as fault:
+                self._link.stop()
+                if not isinstance(fault, DeviceBusy):
+                    raise
+                if not pauses:
+                    raise DeviceUnavailable(f"{self.environment.device.name} is full or busy: {fault}") from None
+                self._closed.wait(pauses.pop(0))
+        raise WorkerGone("the worker was closed", on_purpose=True)
