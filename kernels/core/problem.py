@@ -1,9 +1,11 @@
 """The values that every layer shares."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
+from gemmtune.kernels.core.buckets import M_BUCKETS
 from gemmtune.kernels.core.errors import InputError
 
 FieldValue = int | str | bool
@@ -14,7 +16,11 @@ DTYPES = ("fp16", "bf16")
 
 @dataclass(frozen=True)
 class Key(ABC):
-    """Everything about a problem but M. Each operation's subclass declares its further fields."""
+    """Everything about a problem but M. Each operation's subclass declares its further fields.
+
+    A field's default never changes, since what is stored may leave it out. One that is added to a released key is
+    keyword-only, which keeps it out of files and messages until it is set.
+    """
 
     op: ClassVar[str]
     n: int
@@ -26,7 +32,19 @@ class Key(ABC):
 
     @property
     def fields(self) -> dict[str, FieldValue]:
-        return {name: getattr(self, name) for name in self.__match_args__}
+        """As they are shown and exported."""
+        return {name: getattr(self, name) for name in self.__match_args__} | self.identity
+
+    @property
+    def identity(self) -> dict[str, FieldValue]:
+        """The fields that differ from their defaults, so that a new field changes no key's identity."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    @property
+    def buckets(self) -> tuple[int, ...]:
+        """The M that are tuned by default. Beyond the last, the fallback's choice stays the same."""
+        return M_BUCKETS
 
     def rows(self, m: int) -> int:
         """Of all the products that one call computes."""

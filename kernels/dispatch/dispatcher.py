@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmtune.kernels.core import table_file
-from gemmtune.kernels.core.buckets import M_BUCKETS, MAX_M
+from gemmtune.kernels.core.buckets import MAX_M
 from gemmtune.kernels.core.errors import CompileError, InputError
 from gemmtune.kernels.core.problem import Config, Device, Key, Problem
 from gemmtune.kernels.core.table import Entry, Table
@@ -97,7 +97,7 @@ class Dispatcher:
     def breakpoints(self, key: Key, device: Device) -> set[int]:
         """The values of M after which the choice may change."""
         entries = (entry for table in self.tables for entry in table.entries_for(key, device))
-        return {*M_BUCKETS, *(row.m_max for entry in entries for row in entry.rows if row.m_max is not None)}
+        return {*key.buckets, *(row.m_max for entry in entries for row in entry.rows if row.m_max is not None)}
 
     def _choices(self, problem: Problem[Key], device: Device) -> Iterator[_Choice]:
         for table, is_shipped in zip(self.tables, (False, True), strict=True):

@@ -22,7 +22,7 @@ def fallbacks(problem: Problem[Key], device: Device, family: str | None = None) 
     """
     if family is None and (default := registry.operation(problem.key.op).default):
         return (default,)
-    return _ranked(Problem(problem.key, bucket_above(problem.m)), device, family)
+    return _ranked(Problem(problem.key, min(bucket_above(problem.m), problem.key.buckets[-1])), device, family)
 
 
 def forget() -> None:

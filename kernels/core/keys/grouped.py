@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from gemmtune.kernels.core.buckets import MAX_TOKENS, buckets_to
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys import routing
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL
@@ -49,6 +50,10 @@ class GroupedKey(Key):
     def shapes(self) -> tuple[tuple[int, int], ...]:
         """Each product's N and K."""
         return parse_groups(self.groups) if self.groups else ((self.n, self.k),) * self.experts
+
+    @property
+    def buckets(self) -> tuple[int, ...]:
+        return buckets_to(MAX_TOKENS * (self.experts if self.groups else routing.top_k(self.experts)))
 
     def int4(self, shape: tuple[int, int] | None = None) -> Int4Key:
         """The key of one product's packed weights; by default the deepest."""

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 KEY_TYPES: Mapping[str, type[Key]] = {
     key_type.op: key_type for key_type in (Int4Key, Int8Key, GroupedKey, BatchedKey, Int4x4Key, CkKey)
 }
+_DTYPE_SPELLINGS = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
 @functools.cache
@@ -34,8 +35,16 @@ def field_types(op: str | None = None) -> Mapping[str, object]:
     return {field.name: field.type for key_type in keys for field in dataclasses.fields(key_type)}
 
 
+def plain_value(name: str, value: Any) -> Any:
+    """A field, a size or a selector as keys hold it, from what Python users pass: NumPy's scalars, or torch's dtypes."""
+    if name == "dtype" and value is not None:
+        spelling = str(getattr(value, "__name__", value)).lower().removeprefix("torch.")
+        return _DTYPE_SPELLINGS.get(spelling, str(value))
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def make_key(op: str, fields: Mapping[str, FieldValue]) -> Key:
-    types = field_types(op)
+    types, fields = field_types(op), {name: plain_value(name, value) for name, value in fields.items()}
     for name, value in fields.items():
         if name not in types:
             raise InputError(f"{op} has no field {name!r}; it has {', '.join(types)}")

@@ -7,6 +7,11 @@ import random
 PERIOD_TOKENS = 2048
 
 
+def top_k(experts: int) -> int:
+    """Each token goes to a quarter of the experts, but to 8 at most: 2 of Mixtral's 8, and 8 of Qwen3's 128."""
+    return min(8, max(1, experts // 4))
+
+
 def even(m: int, count: int) -> tuple[int, ...]:
     return tuple(m // count + (index < m % count) for index in range(count))
 
@@ -23,6 +28,5 @@ def routed(m: int, experts: int) -> tuple[int, ...]:
 
 @functools.cache
 def _picks(experts: int) -> list[int]:
-    """Each token goes to a quarter of the experts, but to 8 at most: 2 of Mixtral's 8, and 8 of Qwen3's 128."""
-    chance, top_k = random.Random(experts), min(8, max(1, experts // 4))
-    return [expert for _ in range(PERIOD_TOKENS) for expert in chance.sample(range(experts), top_k)]
+    chance = random.Random(experts)
+    return [expert for _ in range(PERIOD_TOKENS) for expert in chance.sample(range(experts), top_k(experts))]
