@@ -1,12 +1,15 @@
 """Quantised weights in no format's layout, and their way into ours."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL, largest_group_in
-from gemmtune.kernels.formats.int4.packing import SYMMETRIC_ZERO, Int4Weight, pack_int4
+from gemmtune.kernels.formats.int4.packing import pack_int4
+from gemmtune.kernels.formats.int8.packing import pack_int8
+from gemmtune.kernels.formats.packed.weight import PackedWeight
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,20 +20,61 @@ class Codes:
     scales: torch.Tensor  # [N, groups]
     zeros: torch.Tensor | None = None  # [N, groups]
     g_idx: torch.Tensor | None = None  # [K]: each input's group, where groups need not be consecutive
+    bits: int = 4
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Zero points are part of a table's key, and cost time. Symmetric checkpoints store them all the same."""
+        return self.zeros is None or bool((self.zeros == 1 << self.bits - 1).all())
 
 
-def pack_codes(codes: Codes, dtype: torch.dtype | None) -> tuple[Int4Weight, torch.Tensor | None]:
+def pack_codes(codes: Codes, dtype: torch.dtype | None) -> tuple[PackedWeight, torch.Tensor | None]:
     """The packed weights, and the input that each of their columns takes, if that is not simply its own."""
+    return _pack(codes, dtype, not codes.is_symmetric)
+
+
+def pack_experts(experts: Sequence[Codes], dtype: torch.dtype | None) -> tuple[PackedWeight, torch.Tensor | None]:
+    """`pack_codes` for a stack: weights [E, N, K], and an order [E, K]."""
+    _require_alike(experts, "the experts")
+    zero_points = not all(each.is_symmetric for each in experts)
+    weights, orders = zip(*(_pack(each, dtype, zero_points) for each in experts), strict=True)
+    w = replace(weights[0], data=torch.stack([each.data for each in weights]))
+    if all(each is None for each in orders):
+        return w, None
+    return w, torch.stack([torch.arange(w.k, device=w.device) if each is None else each for each in orders])
+
+
+def fuse(parts: Sequence[Codes]) -> Codes:
+    """Layers with the same input, such as an expert's gate and up, as one."""
+    _require_alike(parts, "gate and up")
+    first = parts[0]
+    if first.g_idx is not None and not all(
+        each.g_idx is not None and torch.equal(each.g_idx, first.g_idx) for each in parts
+    ):
+        raise InputError("gate and up differ in g_idx, so they cannot share a GEMM; quantise without act-order")
+    zeros = None if first.zeros is None else torch.cat([each.zeros for each in parts if each.zeros is not None])
+    q, scales = torch.cat([each.q for each in parts]), torch.cat([each.scales for each in parts])
+    return replace(first, q=q, scales=scales, zeros=zeros)
+
+
+def _require_alike(parts: Sequence[Codes], what: str) -> None:
+    if (
+        len({(each.bits, each.q.shape, each.scales.shape, each.zeros is None, each.g_idx is None) for each in parts})
+        > 1
+    ):
+        raise InputError(f"{what} differ in size, bits, groups or zero points; quantise them alike")
+
+
+def _pack(codes: Codes, dtype: torch.dtype | None, zero_points: bool) -> tuple[PackedWeight, torch.Tensor | None]:
+    if zero_points and codes.bits == 8:
+        raise InputError("there is no kernel for 8-bit weights with zero points; quantise them symmetrically")
     k, groups = codes.q.shape[1], codes.scales.shape[1]
     order = None if codes.g_idx is None else _sorting(codes.g_idx.to(codes.q.device), k, groups)
     repeats = _repeats(k, groups)
-    zeros = None
-    # Zero points are part of a table's key, and cost time. Symmetric checkpoints store them all the same.
-    if codes.zeros is not None and (codes.zeros != SYMMETRIC_ZERO).any():
-        zeros = codes.zeros.repeat_interleave(repeats, 1)
+    zeros = codes.zeros.repeat_interleave(repeats, 1) if zero_points and codes.zeros is not None else None
     q = codes.q if order is None else codes.q[:, order]
     scales = codes.scales.to(dtype or codes.scales.dtype).repeat_interleave(repeats, 1)
-    return pack_int4(q, scales, zeros), order
+    return pack_int8(q, scales) if codes.bits == 8 else pack_int4(q, scales, zeros), order
 
 
 def _sorting(g_idx: torch.Tensor, k: int, groups: int) -> torch.Tensor | None:

@@ -9,6 +9,9 @@ from torch import nn
 
 from gemmtune.kernels import Int4Linear, warmup
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.models.codes import pack_codes
+from gemmtune.kernels.models.formats import decode_compressed, decode_gptq
+from gemmtune.kernels.models.linear import linear_for
 from tests.kernels.models.writers import Sample, decoded
 from tests.samples import assert_product
 
@@ -190,3 +193,36 @@ def test_a_captured_graph_sees_weights_that_are_loaded_later(layer):
     x.normal_()
     graph.replay()
     assert_product(y, x, sample.values.cuda(), bias.cuda())
+
+
+def test_printing_a_layer_gives_its_form():
+    form = "64x256 int4, dtype=fp16, group_size=128, zero_points=False, bias=True, act_order=False"
+    assert repr(Int4Linear(256, 64)) == f"Int4Linear({form})"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_under_autocast_it_takes_float32_and_returns_the_autocast_dtype(layer, dtype, device):
+    x = torch.randn(3, K, device=device)
+    expected = layer.to(device)(x.half())
+    with torch.autocast(device.type, dtype):
+        y, from_half = layer(x), layer(x.half())
+    assert y.dtype == dtype
+    assert torch.equal(y, expected.to(dtype))
+    assert torch.equal(from_half, expected)
+
+
+@pytest.mark.parametrize("form", ["gptq", "gptq_v2", "compressed-tensors"])
+def test_8_bit_words_give_a_layer_that_runs_compiles_and_saves(form, device):
+    sample, bias = Sample.random(N, K, symmetric=True, act_order=form == "gptq", bits=8), torch.randn(N).half()
+    stored = sample.tensors(form)
+    if form == "compressed-tensors":
+        codes = decode_compressed(stored["weight_packed"], stored["weight_scale"], None, None, None, bits=8)
+    else:
+        codes = decode_gptq(**stored, version=1 if form == "gptq" else 2, bits=8)
+    layer, x = linear_for(*pack_codes(codes, None), bias).to(device), torch.randn(3, K, device=device).half()
+    assert torch.equal(layer.dequantize(torch.float32).cpu(), sample.values)
+    assert_product(layer(x), x, sample.values.to(device), bias.to(device))
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
+    assert torch.equal(pickled(layer, weights_only=False)(x), layer(x))
+    with pytest.raises(InputError, match="are int8, not int4"):
+        Int4Linear(K, N, group_size=32).load_state_dict(layer.state_dict())

@@ -1,5 +1,6 @@
 """Writes random weights in each format, for the cases that the libraries' recordings do not hold."""
 
+import functools
 import json
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from gemmtune.kernels import Int4Linear
+from gemmtune.kernels.models.codes import Codes
 
 COMPRESSED_WEIGHTS = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": False}
 SETTINGS = {
@@ -23,10 +25,11 @@ SETTINGS = {
 SETTINGS["gptq_v2"] = SETTINGS["gptq"] | {"checkpoint_format": "gptq_v2"}
 
 
-def words(codes, order=range(8)):
-    """Eight codes to an int32, along the rows."""
-    eights = nn.functional.pad(codes, (0, -codes.shape[1] % 8)).unflatten(1, (-1, 8))
-    return sum(eights[..., source] << 4 * nibble for nibble, source in enumerate(order)).int().contiguous()
+def words(codes, order=None, bits=4):
+    """Fills each int32 with codes, along the rows."""
+    count = 32 // bits
+    runs = nn.functional.pad(codes, (0, -codes.shape[1] % count)).unflatten(1, (-1, count))
+    return sum(runs[..., source] << bits * at for at, source in enumerate(order or range(count))).int().contiguous()
 
 
 @dataclass
@@ -35,27 +38,33 @@ class Sample:
     scales: torch.Tensor
     zeros: torch.Tensor
     g_idx: torch.Tensor
+    bits: int = 4
 
     @classmethod
-    def random(cls, n=72, k=192, group=32, symmetric=False, act_order=False):
-        scales = (torch.rand(n, -(-k // group)) / 200 + 0.002).half()
-        zeros = torch.full(scales.shape, 8) if symmetric else torch.randint(5, 11, scales.shape)
+    def random(cls, n=72, k=192, group=32, symmetric=False, act_order=False, bits=4):
+        scales = (torch.rand(n, -(-k // group)) / 200 + 0.002).half() / 2 ** (bits - 4)
+        zeros = torch.full(scales.shape, 2 ** (bits - 1)) if symmetric else torch.randint(5, 11, scales.shape)
         g_idx = (torch.randperm(k) if act_order else torch.arange(k)) // group
-        return cls(torch.randint(16, (n, k)), scales, zeros, g_idx.int())
+        return cls(torch.randint(2**bits, (n, k)), scales, zeros, g_idx.int(), bits)
+
+    @property
+    def codes(self):
+        return Codes(self.q.byte(), self.scales, self.zeros, self.g_idx, self.bits)
 
     @property
     def values(self):
         return (self.q - self.zeros[:, self.g_idx]) * self.scales[:, self.g_idx].float()
 
     def tensors(self, form):
+        pack = functools.partial(words, bits=self.bits)
         if form == "compressed-tensors":
-            found = {"weight_packed": words(self.q), "weight_zero_point": words(self.zeros.T).T}
+            found = {"weight_packed": pack(self.q), "weight_zero_point": pack(self.zeros.T).T}
             found |= {"weight_scale": self.scales, "weight_shape": torch.tensor(self.q.shape)}
         elif form == "awq":
             order = (0, 2, 4, 6, 1, 3, 5, 7)
             found = {"qweight": words(self.q.T, order), "qzeros": words(self.zeros.T, order), "scales": self.scales.T}
         else:
-            found = {"qweight": words(self.q).T, "qzeros": words(self.zeros.T - int(form == "gptq"))}
+            found = {"qweight": pack(self.q).T, "qzeros": pack(self.zeros.T - int(form == "gptq"))}
             found |= {"scales": self.scales.T, "g_idx": self.g_idx}
         return {name: tensor.contiguous() for name, tensor in found.items()}
 
