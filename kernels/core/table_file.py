@@ -4,19 +4,48 @@ import dataclasses
 import json
 import math
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+import msgspec
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.registry import KEY_TYPES, make_key
-from gemmtune.kernels.core.problem import Config, Device, Environment
+from gemmtune.kernels.core.problem import Config, Environment
 from gemmtune.kernels.core.table import Entry, Row, Table, Timing
+from gemmtune.kernels.core.validation import convert, inside
 
 FORMAT, VERSION = "gemmtune-table", 1
 MAX_FILE_MB = 64
 
-T = TypeVar("T")
+
+class NewerTableError(InputError):
+    """A table that a later release wrote."""
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+class _Entries(msgspec.Struct):
+    entries: list[dict[str, Any]]
+
+
+class _Operation(msgspec.Struct):
+    op: str
+
+
+class _Entry(_Operation):
+    key: dict[str, Any]
+    rows: list[dict[str, Any]]
+
+
+class _Row(msgspec.Struct):
+    m_min: int
+    instance: str
+    kbatch: int
+    m_max: int | None = None
+    source: str = ""
 
 
 def dumps(table: Table) -> str:
@@ -25,37 +54,32 @@ def dumps(table: Table) -> str:
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{entries}\n]}}\n'
 
 
-class NewerTableError(InputError):
-    """A table that a later release wrote."""
-
-
 def read(path: Path) -> Table:
-    with path.open("rb") as file:
-        content = file.read((MAX_FILE_MB << 20) + 1)
-    try:
-        if len(content) > MAX_FILE_MB << 20:
-            raise InputError(f"a table may have at most {MAX_FILE_MB} MB")
-        document = json.loads(content, parse_float=_number, parse_constant=_number, object_pairs_hook=_object)
-        table, unknown_ops = _parse(document)
-    except InputError as error:
-        raise type(error)(f"{path}: {error}") from None
-    except (ValueError, OverflowError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON: {error}") from None
+    table, unknown_ops = read_known(path)
     for op in sorted(unknown_ops):  # A later release's, or else misspelt.
         warnings.warn(f"{path}: this gemmtune has no operation {op!r}, and passes over its entries", stacklevel=1)
     return table
 
 
+def read_known(path: Path) -> tuple[Table, set[str]]:
+    """The table, and the operations that were left out of it."""
+    with path.open("rb") as file:
+        content = file.read((MAX_FILE_MB << 20) + 1)
+    try:
+        with inside(f"{path}: "):
+            if len(content) > MAX_FILE_MB << 20:
+                raise InputError(f"a table may have at most {MAX_FILE_MB} MB")
+            # msgspec's own decoder reads only UTF-8, and takes the last of two fields with one name.
+            return _parse(json.loads(content, parse_float=_number, parse_constant=_number, object_pairs_hook=_object))
+    except InputError:
+        raise
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}") from None
+
+
 def row_fields(row: Row) -> dict[str, Any]:
-    timing = dataclasses.asdict(row.timing) if row.timing else {}
-    return {"m_min": row.m_min, "m_max": row.m_max, **dataclasses.asdict(row.config), "source": row.source, **timing}
-
-
-def _row_from_fields(fields: Mapping[str, Any]) -> Row:
-    m_max = None if fields.get("m_max") is None else _get(fields, "m_max", int)
-    timing = None if fields.get("time_us") is None else _build(Timing, fields)
-    source = _get(fields, "source", str) if "source" in fields else ""
-    return Row(_get(fields, "m_min", int), m_max, _build(Config, fields), source, timing)
+    timing = vars(row.timing) if row.timing else {}
+    return {"m_min": row.m_min, "m_max": row.m_max, **vars(row.config), "source": row.source, **timing}
 
 
 def _dump_entry(entry: Entry) -> str:
@@ -80,54 +104,23 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parse(document: object) -> tuple[Table, set[str]]:
-    """The table, and the operations that were left out of it."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError("this is not a gemmtune table")
-    if _get(document, "version", int) > VERSION:
-        raise NewerTableError(
-            f"the table has version {document['version']}, newer than this gemmtune reads; upgrade it"
-        )
+    if (version := convert(document, _Version).version) > VERSION:
+        raise NewerTableError(f"the table has version {version}, newer than this gemmtune reads; upgrade it")
     entries, unknown_ops = [], set()
-    for number, fields in enumerate(_objects(document, "entries"), 1):
-        try:
-            if _get(fields, "op", str) in KEY_TYPES:
-                entries.append(_parse_entry(fields))
+    for number, fields in enumerate(convert(document, _Entries).entries, 1):
+        with inside(f"entry {number}: "):
+            if (op := convert(fields, _Operation).op) in KEY_TYPES:
+                entry = convert(fields, _Entry)
+                rows = tuple(_parse_row(row, place) for place, row in enumerate(entry.rows, 1))
+                entries.append(Entry(convert(fields, Environment), make_key(op, entry.key), rows))
             else:
-                unknown_ops.add(fields["op"])
-        except InputError as error:
-            raise InputError(f"entry {number}: {error}") from None
+                unknown_ops.add(op)
     return Table(entries), unknown_ops
 
 
-def _parse_entry(fields: Mapping[str, Any]) -> Entry:
-    device = _build(Device, _get(fields, "device", dict))
-    environment = _build(Environment, {**fields, "device": device})
-    rows = tuple(_parse_row(row, number) for number, row in enumerate(_objects(fields, "rows"), 1))
-    return Entry(environment, make_key(fields["op"], _get(fields, "key", dict)), rows)
-
-
-def _parse_row(fields: Mapping[str, Any], number: int) -> Row:
-    try:
-        return _row_from_fields(fields)
-    except InputError as error:
-        raise InputError(f"row {number}: {error}") from None
-
-
-def _build(kind: type[T], fields: Mapping[str, Any]) -> T:
-    return kind(**{name: _get(fields, name, wanted) for name, wanted in kind.__annotations__.items()})
-
-
-def _objects(fields: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
-    items = _get(fields, name, list)
-    if not all(isinstance(item, dict) for item in items):
-        raise InputError(f'"{name}" must be a list of objects')
-    return items
-
-
-def _get(fields: Mapping[str, Any], name: str, kind: type[T]) -> T:
-    if name not in fields:
-        raise InputError(f'"{name}" is missing')
-    value: Any = float(fields[name]) if (type(fields[name]), kind) == (int, float) else fields[name]
-    if type(value) is not kind:
-        raise InputError(f'"{name}" must be of type {kind.__name__}, not {json.dumps(value)[:40]}')
-    return value
+def _parse_row(fields: dict[str, Any], number: int) -> Row:
+    with inside(f"row {number}: "):
+        row, timing = convert(fields, _Row), None if fields.get("time_us") is None else convert(fields, Timing)
+    return Row(row.m_min, row.m_max, Config(row.instance, row.kbatch), row.source, timing)

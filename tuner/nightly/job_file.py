@@ -1,6 +1,5 @@
 """Reads a job file. docs/nightly.md lists its keys."""
 
-import dataclasses
 import difflib
 import itertools
 import os
@@ -8,25 +7,24 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from gemmtune.db.connection import DEFAULT_LOCATION, Location, sqlite_file
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.validation import convert, inside
 from gemmtune.reports.exporters import checked_output
 from gemmtune.tuner.shapes import plan
 from gemmtune.tuner.shapes.request import Request
 from gemmtune.tuner.workers.supervisor import DEADLINE_S
 
 MAX_FILE_KB = 1024
-_KINDS = {
-    str: "text",
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    dict: "a table",
-    list: "a list",
-}
+_KINDS = {"str": "text", "int": "a whole number", "float": "a number", "bool": "true or false"}
+_KINDS |= dict.fromkeys(("dict", "object"), "a table") | dict.fromkeys(("list", "array"), "a list")
+
+S = TypeVar("S", bound=msgspec.Struct)
 
 
 @dataclass(frozen=True)
@@ -50,62 +48,45 @@ class Job:
     deadline: float
 
 
-class _Section:
-    """A TOML table, from which each key is taken once. `finish` refuses any that nobody asked for."""
+class _Top(msgspec.Struct):
+    db: str = DEFAULT_LOCATION
+    devices: list[str] = []
+    ray: str | None = None
+    time_budget: float | None = None
+    deadline: float = DEADLINE_S
+    trials: int = 16
+    tolerance: float = 0.1
+    output: dict[str, Any] = {}
+    tune: list[dict[str, Any]] = []
 
-    def __init__(self, values: Mapping[str, Any], place: str = "", top: "_Section | None" = None) -> None:
-        self._values, self._place, self._top = values, place, top
-        self._known: list[str] = []
 
-    def one(self, name: str, kind: type, default: Any = None) -> Any:
-        self._known.append(name)
-        return self._checked(name, self._values[name], kind) if name in self._values else default
+class _Output(msgspec.Struct):
+    table: str = "table.json"
+    summary: str = "summary.json"
+    csv: str | None = None
+    report: str | None = None
 
-    def several(self, name: str, *kinds: type) -> list[Any]:
-        """One value, or a list of them."""
-        self._known.append(name)
-        found = self._values.get(name, [])
-        if name in self._values and found == []:
-            raise InputError(f"{self._place}{name} is an empty list")
-        return [self._checked(name, each, *kinds) for each in (found if isinstance(found, list) else [found])]
 
-    def knows(self, name: str) -> bool:
-        return name in self._known
+class _Tune(msgspec.Struct):
+    """A section also takes the fields of its operation's key."""
 
-    def positive(self, name: str, kind: type, default: Any = None) -> Any:
-        if (value := self.one(name, kind, default)) is not None and not 0 < value < 1e9:
-            raise InputError(f"{self._place}{name} must be more than 0 and less than 10^9, not {value}")
-        return value
-
-    def finish(self) -> None:
-        for name in (name for name in self._values if name not in self._known):
-            near = difflib.get_close_matches(name, self._known, 1)
-            advice = f"did you mean {near[0]!r}?" if near else f"the keys here are {', '.join(self._known)}"
-            if self._top and self._top.knows(name):  # TOML gives a key to the last heading above it.
-                advice = "move it above the first section"
-            raise InputError(f"{self._place}there is no key {name!r}; {advice}")
-
-    def _checked(self, name: str, value: object, *kinds: type) -> object:
-        if type(value) not in kinds and not (type(value) is int and float in kinds):
-            wanted = " or ".join(_KINDS[kind] for kind in kinds)
-            raise InputError(f"{self._place}{name} must be {wanted}, not {_KINDS.get(type(value), 'a date or time')}")
-        if isinstance(value, str) and not value.strip():
-            raise InputError(f"{self._place}{name} is blank")
-        if isinstance(value, str) and any(character < " " for character in value):
-            raise InputError(f"{self._place}{name} holds a control character; put backslashes in single quotes")
-        return value
+    preset: str | None = None
+    shapes: list[str] = []
+    sources: list[str] = []
+    tp: list[int] = []
+    fused: bool = True
+    m: list[int | str] = []
+    op: str = "int4"
 
 
 def read(path: Path, db: Location | None = None) -> Job:
     """`db` replaces the file's. Paths in the file are relative to it, since cron starts elsewhere."""
     with path.open("rb") as file:
         content = file.read((MAX_FILE_KB << 10) + 1)
-    try:
+    with inside(f"{path}: "):
         if len(content) > MAX_FILE_KB << 10:
             raise InputError(f"a job file may have at most {MAX_FILE_KB} KB")
-        return _parse(_Section(_decode(content)), path, db)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        return _parse(_section(_decode(content), _Top), path, db)
 
 
 def _decode(content: bytes) -> dict[str, Any]:
@@ -117,66 +98,89 @@ def _decode(content: bytes) -> dict[str, Any]:
         raise InputError(f"it is not TOML: {error}") from None
 
 
-def _parse(top: _Section, path: Path, db: Location | None) -> Job:
-    folder, own_db = path.parent, top.one("db", str, DEFAULT_LOCATION)
+def _section(values: Mapping[str, Any], kind: type[S]) -> S:
+    """Wherever a list may stand, so may one value."""
+    lists = {field.name for field in msgspec.structs.fields(kind) if field.default_factory is list}
+    for name, value in values.items():
+        if name not in kind.__struct_fields__:
+            raise InputError(f"there is no key {name!r}; {_advice(name, kind.__struct_fields__)}")
+        if value == [] and name in lists:
+            raise InputError(f"{name} is an empty list")
+        for text in (each for each in _listed(value) if isinstance(each, str)):
+            if not text.strip():
+                raise InputError(f"{name} is blank")
+            if min(text) < " ":
+                raise InputError(f"{name} holds a control character; put backslashes in single quotes")
+    return convert({name: _listed(each) if name in lists else each for name, each in values.items()}, kind, _mismatch)
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _advice(name: str, known: Sequence[str]) -> str:
+    if name in _Top.__struct_fields__:  # TOML gives a key to the last heading above it.
+        return "move it above the first section"
+    near = difflib.get_close_matches(name, known, 1)
+    return f"did you mean {near[0]!r}?" if near else f"the keys here are {', '.join(known)}"
+
+
+def _mismatch(name: str, expected: list[str], value: object) -> str:
+    wanted, found = " or ".join(map(_KINDS.__getitem__, expected)), _KINDS.get(type(value).__name__, "a date or time")
+    return f"{name.partition('[')[0]} must be {wanted}, not {found}"
+
+
+def _parse(top: _Top, path: Path, db: Location | None) -> Job:
     if db is None:
-        db = folder / file if (file := sqlite_file(own_db)) else own_db
-    places, ray = top.several("devices", str), top.one("ray", str)
-    time_budget, deadline = top.positive("time_budget", float), top.positive("deadline", float, DEADLINE_S)
-    trials, tolerance = top.positive("trials", int, 16), top.positive("tolerance", float, 0.1)
-    output, parts = _Section(top.one("output", dict, {}), "in [output], ", top), top.several("tune", dict)
-    top.finish()
-    if tolerance >= 1:
-        raise InputError(f"tolerance is a share, such as 0.1 for 10%, and must be under 1, not {tolerance}")
-    if places and ray:
+        db = path.parent / file if (file := sqlite_file(top.db)) else top.db
+    for name in ("time_budget", "deadline", "trials", "tolerance"):
+        if (value := getattr(top, name)) is not None and not 0 < value < 1e9:
+            raise InputError(f"{name} must be more than 0 and less than 10^9, not {value}")
+    if top.tolerance >= 1:
+        raise InputError(f"tolerance is a share, such as 0.1 for 10%, and must be under 1, not {top.tolerance:g}")
+    if top.devices and top.ray:
         raise InputError("devices names local GPUs, and cannot be used with ray")
-    if not parts:
+    if not top.tune:
         raise InputError("there is no [[tune]] section")
     requests, cells = [], []
-    for number, part in enumerate(parts, 1):
-        try:
-            own = _requests(_Section(part, top=top), folder)
+    for number, values in enumerate(top.tune, 1):
+        with inside(f"in [[tune]] number {number}, "):
+            requests += (own := _requests(values, path.parent))
             cells += _cells(own)
-        except InputError as error:
-            raise InputError(f"in [[tune]] number {number}, {error}") from None
-        requests += own
     inputs = [path, *(source for request in requests for source in request.sources if isinstance(source, Path))]
-    outputs = _outputs(output, folder, db, inputs)
-    return Job(plan.joined(cells), db, outputs, places, ray, time_budget, trials, tolerance, deadline)
+    with inside("in [output], "):
+        outputs = _outputs(_section(top.output, _Output), path.parent, db, inputs)
+    limits = top.time_budget, top.trials, top.tolerance, top.deadline
+    return Job(plan.joined(cells), db, outputs, top.devices, top.ray, *limits)
 
 
-def _outputs(section: _Section, folder: Path, db: Location, inputs: Sequence[Path]) -> Outputs:
-    defaults = {"table": "table.json", "summary": "summary.json", "csv": None, "report": None}
-    names = {name: section.one(name, str, default) for name, default in defaults.items()}
-    section.finish()
+def _outputs(section: _Output, folder: Path, db: Location, inputs: Sequence[Path]) -> Outputs:
+    names = msgspec.structs.asdict(section)
     paths = {name: checked_output(_within(folder, each), db) for name, each in names.items() if each is not None}
     if len({path.resolve() for path in paths.values()}) < len(paths):
         raise InputError("two outputs are the same file")
     read = {(each / "config.json" if each.is_dir() else each).resolve() for each in inputs}
     for name in (name for name, path in paths.items() if path.resolve() in read):
-        raise InputError(f"in [output], {name} would overwrite {paths[name]}, which the job reads")
+        raise InputError(f"{name} would overwrite {paths[name]}, which the job reads")
     return Outputs(paths["table"], paths["summary"], paths.get("csv"), paths.get("report"))
 
 
-def _requests(section: _Section, folder: Path) -> list[Request]:
+def _requests(values: Mapping[str, Any], folder: Path) -> list[Request]:
     """One for each combination of the values of the key's fields."""
-    preset, shapes = section.one("preset", str), section.several("shapes", str)
-    sources = [_located(each, folder) for each in section.several("sources", str)]
-    tp, fused = section.several("tp", int) or None, section.one("fused", bool, True)
-    m, op = ",".join(map(str, section.several("m", int, str))) or None, section.one("op", str, "int4")
-    if op not in registry.KEY_TYPES:
-        raise InputError(f"there is no operation {op!r}; choose from {', '.join(registry.KEY_TYPES)}")
-    kinds: dict[str, Any] = {each.name: each.type for each in dataclasses.fields(registry.KEY_TYPES[op])}
-    choices = {
-        name: list(dict.fromkeys(section.several(name, kind))) or [None]
-        for name, kind in kinds.items()
-        if name not in ("n", "k")
-    }
-    section.finish()
-    if not (preset or shapes or sources):
+    op = _section({name: values[name] for name in values.keys() & _Tune.__struct_fields__}, _Tune).op
+    kinds = {name: kind for name, kind in registry.field_types(op).items() if name not in ("n", "k")}
+    fields: list[Any] = [(name, list[kind], []) for name, kind in kinds.items()]  # type: ignore[valid-type]
+    tune: Any = _section(values, msgspec.defstruct("_TuneKey", fields, bases=(_Tune,)))
+    if not (tune.preset or tune.shapes or tune.sources):
         raise InputError("name a preset, shapes or sources")
-    variants = (dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values()))
-    return [Request(preset, shapes, sources, tp, fused, m, op, fields) for fields in variants]
+    sources, m = [_located(each, folder) for each in tune.sources], ",".join(map(str, tune.m)) or None
+    variants = itertools.product(*(dict.fromkeys(getattr(tune, name) or [None]) for name in kinds))
+    return [
+        Request(
+            tune.preset, tune.shapes, sources, tune.tp or None, tune.fused, m, op, dict(zip(kinds, each, strict=True))
+        )
+        for each in variants
+    ]
 
 
 def _cells(requests: Sequence[Request]) -> list[plan.Cell]:
