@@ -7,7 +7,7 @@ from pathlib import Path
 from gemmtune.db.connection import Database, Location
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.ck import CkKey
-from gemmtune.kernels.core.problem import Device, Environment, Problem
+from gemmtune.kernels.core.problem import Device, Environment, Key, Problem
 from gemmtune.tuner.ck import log, machine
 from gemmtune.tuner.ck.profiler import Profiler
 from gemmtune.tuner.ck.results import ResultWriter
@@ -15,14 +15,14 @@ from gemmtune.tuner.ck.samples import Sample, sample
 from gemmtune.tuner.shapes.document import load
 
 
-def run(problems: Iterable[Problem[CkKey]], profiler: Profiler, where: machine.Machine, db: Location) -> ResultWriter:
+def run(problems: Iterable[Problem[CkKey]], profiler: Profiler, host: machine.Machine, db: Location) -> ResultWriter:
     """If ckProfiler crashes or the user interrupts it, each M that was finished is kept."""
     writer = ResultWriter(Database(db, create=True))
     for _, own in itertools.groupby(problems, lambda problem: problem.key):
         finished: list[Sample] = []
         try:
             for problem in own:
-                samples = [sample(each, where) for each in profiler.profile(problem)]
+                samples = [sample(each, host) for each in profiler.profile(problem)]
                 if not any(each.measurements for each in samples):
                     writer.errors.append(f"ckProfiler gave no usable result for {problem}")
                 finished += samples
@@ -43,8 +43,8 @@ def import_logs(paths: Sequence[Path], device: Device | None, db: Location) -> R
 def _read(path: Path, device: Device | None) -> list[Sample]:
     document = load(path)
     invocations = log.read(document)
-    where = machine.described(document, device)
-    samples = [(each.problem, sample(each, where)) for each in invocations]
+    host = machine.described(document, device)
+    samples = [(each.problem, sample(each, host)) for each in invocations]
     served = {problem for problem, each in samples if each.measurements}
     if empty := list(dict.fromkeys(problem for problem, _ in samples if problem not in served)):
         more = f" or {len(empty) - 1} more problems" if empty[1:] else ""
@@ -56,8 +56,9 @@ def _read(path: Path, device: Device | None) -> list[Sample]:
 
 
 def _check_comparable(samples: Sequence[Sample]) -> None:
-    first: dict[Device, Environment] = {}
-    for environment in (each.environment for each in samples):
-        if (other := first.setdefault(environment.device, environment)) != environment:
+    """Shape by shape, since each has its own number of iterations."""
+    first: dict[tuple[Device, Key], Environment] = {}
+    for environment, key in ((each.environment, each.measurements[0].problem.key) for each in samples):
+        if (other := first.setdefault((environment.device, key), environment)) != environment:
             both = " and ".join(f"{each.compiler} on driver {each.driver}" for each in (other, environment))
             raise InputError(f"the logs mix times that do not compare, from {both}; import one kind")

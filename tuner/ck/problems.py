@@ -13,7 +13,7 @@ from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.tuner.shapes import plan, sources
 from gemmtune.tuner.shapes.presets import DECODE_GRID, keys_for, parse_ms
 
-# Fewer than the ladder has, since each M costs a process for every KBatch.
+# Fewer than there are M buckets, since each M costs a process for every KBatch.
 DEFAULT_MS = (*DECODE_GRID, 256, 512, 1024, 2048, 4096, 8192)
 _RULE = f"K must be a multiple of {GROUP_SIZE} from {2 * GROUP_SIZE}, and N even (below K=384, a multiple of 8)"
 

@@ -7,13 +7,19 @@ from dataclasses import dataclass
 
 from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.kernels.core.keys.ck import CkKey
-from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.core.problem import Problem, ceil_div
 from gemmtune.kernels.families.ck import instances
 from gemmtune.tuner.ck import log
 from gemmtune.tuner.shapes.document import Document
 
 _INT4, _B_IS_N_BY_K, _GROUPS_OF_128, _DECIMAL_INPUTS, _NO_DUMP, _TIMED, _PACKED = 8, 1, 1, 2, 0, 1, -1
-WARMUPS, ITERATIONS, ROTATING_MIB = 20, 50, 512  # Rotating through copies keeps the weights out of the cache.
+WARMUPS, ROTATING_MIB = 20, 512  # Rotating through copies keeps the weights out of the cache.
+MIN_ITERATIONS, MAX_ITERATIONS = 50, 8192
+
+
+def iterations(key: CkKey) -> int:
+    """ckProfiler makes at most one copy for each iteration, so small weights need many to fill the rotation."""
+    return min(max(MIN_ITERATIONS, ceil_div(ROTATING_MIB << 20, key.weight_bytes())), MAX_ITERATIONS)
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Profiler:
         mode = (int(self.verify), _DECIMAL_INPUTS, _NO_DUMP, _TIMED)
         sizes = (problem.m, problem.key.n, problem.key.k, _PACKED, _PACKED, _PACKED)
         return [
-            [self.program, *map(str, (*kind, *mode, *sizes, kbatch, WARMUPS, ITERATIONS, ROTATING_MIB))]
+            [self.program, *map(str, (*kind, *mode, *sizes, kbatch, WARMUPS, iterations(problem.key), ROTATING_MIB))]
             for kbatch in instances.kbatches(problem.key)
         ]
 

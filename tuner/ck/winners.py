@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gemmtune.db.measurement import Measurement
-from gemmtune.kernels.core.buckets import M_BUCKETS
 from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.core.keys.ck import CkKey
 from gemmtune.kernels.core.problem import Config, Environment
@@ -71,7 +70,7 @@ def _extend(rows: list[Row], m_max: int | None, config: Config, timing: Timing |
 def _finish(key: CkKey, rows: list[Row], barred: Collection[Config]) -> None:
     """A small M's winner would be slow at a large one, so the fallback serves those, if it can."""
     top = rows[-1]
-    if (top.m_max or 0) >= M_BUCKETS[-1]:
+    if (top.m_max or 0) >= key.buckets[-1]:
         _extend(rows, None, top.config, top.timing)
     elif FALLBACK in barred or instances.BY_NAME[FALLBACK.instance].why_not(key, FALLBACK.kbatch):
         _extend(rows, None, top.config, None)

@@ -51,10 +51,10 @@ def run(
     wanted = problems.wanted(preset, shapes or (), sources or (), tp, not unfused, m)
     if not shutil.which(program):
         raise InputError(f"there is no program {program!r}; name ckProfiler with --profiler")
-    where = machine.here(None if device is None else machine.parse_device(device))
+    host = machine.here(None if device is None else machine.parse_device(device))
     console = Console(stderr=True)
     shown = track(wanted, "ckProfiler", console=console, transient=True, disable=not console.is_terminal)
-    _summarise(job.run(shown, Profiler(program, verify), where, db))
+    _summarise(job.run(shown, Profiler(program, verify), host, db))
 
 
 @app.command()

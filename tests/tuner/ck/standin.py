@@ -35,13 +35,15 @@ Agent 2
 """
 
 
-def output(m=16, n=8192, k=29696, kbatch=1, *, times=None, wrong=(), listed=LATE_LIST, rotating=512, timed=True):
+def output(
+    m=16, n=8192, k=29696, kbatch=1, *, times=None, wrong=(), listed=LATE_LIST, rotating=512, timed=True, iterations=50
+):
     """One run. `times` gives milliseconds by (id, KBatch), and `wrong` lists those that fail verification."""
     if times is None:
         times = {WINNERS[m][:2]: WINNERS[m][2]} if m in WINNERS else {}
     lines = ["Start profiling", f"M:{m}, N:{n}, K:{k}, StrideA:-1, StrideB:-1, StrideC:-1, KBatch:{kbatch}"]
     if rotating:
-        lines.append(f"n_warmup:20, n_iter:50, rotating:{rotating << 20}")
+        lines.append(f"n_warmup:20, n_iter:{iterations}, rotating:{rotating << 20}")
     lines.append("F16_I4_F16 MK_NK_MN K_128")
     for name, rows, columns in (("a_m_k", m, k), ("b_k_n", k, n), ("b1_k_n", k // 128, n), ("c_m_n", m, n)):
         strides = f"1, {rows}" if name.startswith("b") else f"{columns}, 1"
@@ -77,7 +79,7 @@ def main(arguments):
     with Path("calls.txt").open("a") as calls:
         print(*arguments, file=calls)
     assert (arguments[:4], len(arguments)) == (["gemm_b_scale", "8", "1", "1"], 18)
-    verify, _, _, timed, m, n, k, _, _, _, kbatch, _, _, rotating = map(int, arguments[4:])
+    verify, _, _, timed, m, n, k, _, _, _, kbatch, _, iterations, rotating = map(int, arguments[4:])
     if m == settings.get("crash_at"):
         print("Memory access fault by GPU node-2", flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -85,7 +87,7 @@ def main(arguments):
         os.kill(os.getppid(), signal.SIGINT)
         time.sleep(30)  # It is killed long before.
     wrong = [tuple(each) for each in settings.get("wrong", ())] if verify else ()
-    lines = output(m, n, k, kbatch, wrong=wrong, rotating=rotating, timed=timed).splitlines()
+    lines = output(m, n, k, kbatch, wrong=wrong, rotating=rotating, timed=timed, iterations=iterations).splitlines()
     for line in lines:
         print(line, file=sys.stderr if line in ERROR_LINES else sys.stdout, flush=True)
     return int(ERROR_LINES[0] in lines)

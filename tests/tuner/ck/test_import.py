@@ -115,3 +115,17 @@ def test_the_gpu_comes_from_rocminfo_or_the_user(imported, gemmtune):
         assert "NAME,ARCH" in gemmtune(f"ck import bare.log --device {device}", 2).err
     gemmtune("ck import bare.log --device 'Mine, too, gfx90a, 104'")
     assert best_config(1, 8192, 29696, device="mine").device == "Mine, too"
+
+
+def test_rows_above_8192_outlive_another_run_at_8192(imported):
+    imported(output(8192), output(16384, times={(9, 1): 0.001}))
+    above = best(16384)
+    imported(output(8192, times={(37, 1): 0.001}))
+    assert (best(8193), best(10**6)) == (above, above)
+    assert best(8192) != above
+
+
+def test_each_shape_may_have_its_own_iterations(imported):
+    imported(output(n=1024, k=1024, iterations=993), output())
+    assert best_config(16, 1024, 1024).time_us
+    assert "do not compare" in imported(output(iterations=993), output(), status=2).err

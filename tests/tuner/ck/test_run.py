@@ -134,3 +134,9 @@ def test_the_reference_preset_takes_the_documented_runs(gemmtune):
 def test_a_run_does_not_import_torch(rocm, tmp_path):
     hidden = "import sys; sys.modules['torch'] = None; from gemmtune.tuner.cli import main; main()"
     assert "Added" in python("-c", hidden, "ck", "run", *FEW.split(), "--m", "8", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(("n", "k"), [(256, 512), (1024, 1024), (2048, 4096), (8192, 29696)])
+def test_there_are_enough_iterations_to_time_small_weights_cold(gemmtune, n, k):
+    commands = re.findall(r" 20 (\d+) 512;", gemmtune(f"ck script --shape {n}x{k} --m 1").out)
+    assert min(map(int, commands)) * n * k // 2 > 256 << 20  # An MI300X's last cache.
