@@ -1,1 +1,1 @@
-"""From a model or its quantised checkpoint to layers that call `int4_gemm`."""
+"""From a model or its quantised checkpoint to layers with packed weights."""

@@ -1,27 +1,28 @@
 """A safetensors checkpoint's files, and the tensors in them."""
 
 import os
-import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.models.scheme import read_json, read_scheme
+from gemmtune.kernels.models import hub
+from gemmtune.kernels.models.quantization.config import PACKED, quantization_of, read_json, section_of
+from gemmtune.kernels.models.quantization.scheme import Quantization
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+SINGLE_FILE = "model.safetensors"
 
 
 class Checkpoint:
     """Reads one tensor at a time, so that a whole checkpoint is never in memory beside the model."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        path = _local_path(source)
-        self.scheme = read_scheme(path if path.is_dir() else path.parent)
+    def __init__(self, files: Iterable[Path], quantization: Quantization | None) -> None:
+        self.quantization = quantization
         self._files: dict[str, Any] = {}
-        for shard in _shards(path) if path.is_dir() else [path]:
+        for shard in files:
             try:
                 file: Any = safe_open(shard, "pt")
             except (OSError, SafetensorError) as error:
@@ -32,32 +33,52 @@ class Checkpoint:
                 self._files[name] = file
         self.names = frozenset(self._files)
 
+    @classmethod
+    def open(cls, source: str | os.PathLike[str]) -> Self:
+        path = _local_path(source)
+        quantization = _quantization_in(path if path.is_dir() else path.parent)
+        return cls(_shards(path) if path.is_dir() else [path], quantization)
+
     def read(self, name: str, device: torch.device) -> torch.Tensor:
         # Without a copy, the model would change or crash when the file is overwritten.
         tensor: torch.Tensor = self._files[name].get_tensor(name).to(device, copy=True)
         return tensor
+
+    def shape(self, name: str) -> list[int]:
+        return list(self._files[name].get_slice(name).get_shape())
+
+
+def loadable(config: dict[str, Any], folder: Path) -> Quantization | None:
+    """The settings of a checkpoint that can be decoded. None if it is unquantised, or if gemmtune packed it."""
+    quantization = None if section_of(config) == PACKED else quantization_of(config, folder)
+    if quantization is not None:
+        quantization.layout()
+    return quantization
+
+
+def _quantization_in(folder: Path) -> Quantization | None:
+    return loadable(read_json(folder / "config.json") if (folder / "config.json").exists() else {}, folder)
 
 
 def _local_path(source: str | os.PathLike[str]) -> Path:
     path = Path(source).expanduser()
     if path.exists():
         return path
-    if not (isinstance(source, str) and HUB_ID.fullmatch(source)) or path.suffix == ".safetensors":
+    if not hub.is_hub_id(source):
         raise InputError("there is no such file or folder; name one, or a hub id such as owner/model")
-    from huggingface_hub import snapshot_download  # Slow to import, and a server with local files never needs it.
+    from huggingface_hub import snapshot_download
 
-    try:
-        read_scheme(Path(snapshot_download(source, allow_patterns="*.json")))  # Refuses before gigabytes are fetched.
-        return Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors"]))
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"it is not a folder, and the hub did not give it: {cause}") from None
+    with hub.one_line("it is not a folder, and the hub did not give it"):
+        _quantization_in(
+            Path(snapshot_download(str(source), allow_patterns="*.json"))
+        )  # Refuses before gigabytes come.
+        return Path(snapshot_download(str(source), allow_patterns=["*.json", "*.safetensors"]))
 
 
 def _shards(folder: Path) -> list[Path]:
     indexes = sorted(folder.glob("*.safetensors.index.json"))
+    if indexes and (folder / SINGLE_FILE).exists():  # As in transformers: saving again leaves an old index behind.
+        return [folder / SINGLE_FILE]
     if len(indexes) > 1:
         raise InputError(f"both {indexes[0].name} and {indexes[1].name} list shards; keep one checkpoint in a folder")
     if indexes:

@@ -7,9 +7,11 @@ import torch
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL, largest_group_in
+from gemmtune.kernels.core.problem import ceil_div
 from gemmtune.kernels.formats.int4.packing import pack_int4
 from gemmtune.kernels.formats.int8.packing import pack_int8
 from gemmtune.kernels.formats.packed.weight import PackedWeight
+from gemmtune.kernels.models.quantization.scheme import exact_group
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,23 @@ def fuse(parts: Sequence[Codes]) -> Codes:
     zeros = None if first.zeros is None else torch.cat([each.zeros for each in parts if each.zeros is not None])
     q, scales = torch.cat([each.q for each in parts]), torch.cat([each.scales for each in parts])
     return replace(first, q=q, scales=scales, zeros=zeros)
+
+
+def regrouped(codes: Codes, size: int) -> Codes:
+    """The same values in even groups, where the last of the checkpoint's groups of `size` is short.
+
+    The scales alone cannot tell: a short group can leave as many as even groups of another size would.
+    """
+    k = codes.q.shape[1]
+    if size <= 0 or k <= size or k % size == 0 or codes.scales.shape[1] != ceil_div(k, size):
+        return codes
+    served, inputs = exact_group(size, k), torch.arange(k, device=codes.q.device)
+    g_idx = inputs // size if codes.g_idx is None else codes.g_idx.to(inputs)
+    if served is None or not torch.equal(g_idx.sort().values, inputs // size):
+        raise InputError(f"group size {size} makes uneven groups of K={k}; quantise with one that divides K")
+    sources = inputs[::served] // size
+    zeros = None if codes.zeros is None else codes.zeros[:, sources]
+    return Codes(codes.q, codes.scales[:, sources], zeros, g_idx.argsort(stable=True).argsort() // served, codes.bits)
 
 
 def _require_alike(parts: Sequence[Codes], what: str) -> None:

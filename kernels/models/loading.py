@@ -2,113 +2,74 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.problem import ceil_div
 from gemmtune.kernels.formats.tensors import dtype_name
 from gemmtune.kernels.models.buffers import recompute
 from gemmtune.kernels.models.checkpoint import Checkpoint
-from gemmtune.kernels.models.linear import Int4Linear
 from gemmtune.kernels.models.naming import naming
-
-# A layer's tensors in each format: those that it must have, the codes first, and those that it may have.
-_GPTQ = ("qweight", "scales", "qzeros"), ("g_idx", "bias")
-_TENSORS = {
-    "gptq": _GPTQ,
-    "gptq_v2": _GPTQ,
-    "awq": (("qweight", "scales", "qzeros"), ("bias",)),
-    "compressed-tensors": (
-        ("weight_packed", "weight_scale"),
-        ("weight_zero_point", "weight_g_idx", "weight_shape", "bias"),
-    ),
-}
-_COMPUTED = ".rotary_emb.inv_freq"  # Older checkpoints saved it in every layer.
+from gemmtune.kernels.models.renaming import Place
+from gemmtune.kernels.models.slots import fill, mark_packed
+from gemmtune.kernels.models.stored import StoredLayers
 
 
 def load_checkpoint(
     model: nn.Module, source: str | os.PathLike[str], *, device: torch.device | str | None = None
 ) -> list[str]:
-    """Loads a GPTQ, AWQ or compressed-tensors checkpoint, whole or not at all, and returns the int4 layers' names.
+    """Loads a GPTQ, AWQ or compressed-tensors checkpoint, whole or not at all, and returns the packed layers' names.
 
     `source` is a folder, a safetensors file beside its config, or a hub id. Each tensor takes the dtype of the one
     that it replaces. It goes to `device`, or else where that one was, or else from the meta device to the CPU.
     """
     with naming(os.fspath(source)):
-        checkpoint = Checkpoint(source)
-        required, optional = _TENSORS[checkpoint.scheme.format]
-        codes = f".{required[0]}"
-        linears = {name: _linear(model, name) for name in sorted(_owners(checkpoint.names, codes))}
-        if not linears:
-            raise InputError(f"the config says {checkpoint.scheme.format}, but no tensor is named *{codes}; correct it")
-        places = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-        dense = {name: tensor for name, tensor in places if name.rpartition(".")[0] not in linears}
-        known = {f"{name}.{leaf}" for name in linears for leaf in (*required, *optional)}.union(dense)
-        if extra := sorted(name for name in checkpoint.names - known if not name.endswith(_COMPUTED)):
-            raise InputError(f"the model has no place for {extra[0]}; build it from this checkpoint's config")
-        tensors = _dense_tensors(model, dense, checkpoint, device)
-        layers = {}
-        for name, linear in linears.items():
-            with naming(name):
-                layers[name] = _layer(checkpoint, name, linear, _destination(linear.weight, device))
+        checkpoint = Checkpoint.open(source)
+        stored = StoredLayers(model, checkpoint)
+        places = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+        replaced = {name for slot in stored.slots for name in slot.tensors}
+        dense = {name: tensor for name, tensor in places.items() if name not in replaced}
+        for slot in stored.slots:
+            dtype_name(places[slot.weight].dtype, "the model")
+        tensors = _dense_tensors(model, dense, checkpoint, _stored_names(stored, dense), device)
+        layers = {
+            slot: stored.layer(slot, places[slot.weight].dtype, _destination(places[slot.weight], device))
+            for slot in stored.slots
+        }
 
     # Nothing from here on can fail.
     for name, tensor in tensors.items():
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, tensor)
-    for name, layer in layers.items():
-        model.set_submodule(name, layer.train(linears[name].training))
-    return list(layers)
+    for slot, layer in layers.items():
+        fill(model, slot, layer)
+    mark_packed(model)
+    return [slot.name for slot in layers]
 
 
-def _owners(names: Collection[str], suffix: str) -> list[str]:
-    return [name.removesuffix(suffix) for name in names if name.endswith(suffix)]
-
-
-def _linear(model: nn.Module, name: str) -> nn.Linear:
-    try:
-        found = model.get_submodule(name)
-    except AttributeError:
-        found = None
-    if not isinstance(found, nn.Linear):
-        what = "no such layer" if found is None else f"a {type(found).__name__} there"
-        raise InputError(f"{name} is quantised, but the model has {what}; build a model where it is an nn.Linear")
-    dtype_name(found.weight.dtype, "the model")
+def _stored_names(stored: StoredLayers, dense: Collection[str]) -> dict[str, str]:
+    """From a dense tensor's name in the model to its name in the checkpoint."""
+    found = {}
+    for name in stored.other_names:
+        place = stored.renaming.place(name)
+        if name in dense and (place is None or stored.reader.is_packed):
+            place = Place(name)
+        if place is None or place.name not in dense:
+            raise InputError(f"the model has no place for {name}; build it from this checkpoint's config")
+        if place != Place(place.name):
+            raise InputError(f"transformers stacks or converts {name} as it loads; use from_pretrained")
+        found[place.name] = name
     return found
 
 
-def _layer(checkpoint: Checkpoint, name: str, linear: nn.Linear, device: torch.device) -> Int4Linear:
-    scheme, dtype, (n, k) = checkpoint.scheme, linear.weight.dtype, linear.weight.shape
-    required, optional = _TENSORS[scheme.format]
-    present = [leaf for leaf in (*required, *optional) if f"{name}.{leaf}" in checkpoint.names]
-    for leaf in (*required, *scheme.needs, *(() if linear.bias is None else ("bias",))):
-        if leaf not in present:
-            raise InputError(f"the checkpoint lacks its {leaf}; check that the files and the config belong together")
-    tensors = {leaf: checkpoint.read(f"{name}.{leaf}", device) for leaf in present}
-    if linear.bias is None and "bias" in tensors and not tensors["bias"].any():
-        del tensors["bias"]  # AutoGPTQ gave every layer one.
-    # A short last group can leave as many scales as even groups of another size would.
-    for size in scheme.group_sizes:
-        if k > size and k % size and tensors[required[1]].numel() == n * ceil_div(k, size):
-            raise InputError(f"group size {size} makes uneven groups of K={k}; quantise with one that divides K")
-
-    if scheme.format == "awq":
-        layer = Int4Linear.from_awq(**tensors, dtype=dtype)
-    elif scheme.format == "compressed-tensors":
-        layer = Int4Linear.from_compressed_tensors(**tensors, dtype=dtype)
-    else:
-        layer = Int4Linear.from_gptq(**tensors, version=2 if scheme.format == "gptq_v2" else 1, dtype=dtype)
-    if (layer.out_features, layer.in_features) != (n, k):
-        found = f"{layer.out_features}x{layer.in_features}"
-        raise InputError(f"it is {found} here but {n}x{k} in the model; build that from this checkpoint's config")
-    return layer
-
-
 def _dense_tensors(
-    model: nn.Module, places: dict[str, Tensor], checkpoint: Checkpoint, target: torch.device | str | None
+    model: nn.Module,
+    places: dict[str, Tensor],
+    checkpoint: Checkpoint,
+    stored: Mapping[str, str],
+    target: torch.device | str | None,
 ) -> dict[str, Tensor]:
     """A new value for each name. Tied names stay tied, unless the checkpoint gives them different values."""
     ties: dict[Tensor, list[str]] = defaultdict(list)
@@ -117,7 +78,7 @@ def _dense_tensors(
     persistent, loaded = set(model.state_dict()), {}
     for old, names in ties.items():
         device = _destination(old, target)
-        values = {name: _like(old, checkpoint.read(name, device), name) for name in names if name in checkpoint.names}
+        values = {name: _like(old, checkpoint.read(stored[name], device), name) for name in names if name in stored}
         if values:
             first = next(iter(values.values()))
         elif persistent.intersection(names):

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from gemmtune.kernels.core.buckets import MAX_TOKENS, buckets_to
 from gemmtune.kernels.core.keys.batched import BatchedKey
 from gemmtune.kernels.core.keys.registry import field_types, make_key
 from gemmtune.kernels.core.problem import FieldValue, Key
@@ -22,6 +23,11 @@ class CountedShape:
     layers: tuple[str, ...] = ()
     tp: tuple[int, ...] = ()  # The tensor-parallel sizes at which a model has this shape.
     top_k: int = 0  # The rows that one token gives routed experts of this shape.
+
+    @property
+    def buckets(self) -> tuple[int, ...]:
+        """The M that are tuned by default."""
+        return buckets_to(MAX_TOKENS * self.top_k) if self.top_k else self.key.buckets
 
 
 class KeyMaker:
@@ -52,10 +58,10 @@ class KeyMaker:
         return make_key(op or self.op, {"n": n, "k": k, **known})
 
 
-def merged(counted_shapes: Iterable[CountedShape]) -> list[CountedShape]:
-    """One counted_shape for each key and M, in the order of first appearance."""
+def merged(shapes: Iterable[CountedShape]) -> list[CountedShape]:
+    """One shape for each key and M, in the order of first appearance."""
     groups: dict[tuple[Key, int | None], list[CountedShape]] = {}
-    for each in counted_shapes:
+    for each in shapes:
         groups.setdefault((each.key, each.m), []).append(each)
     return [group[0] if len(group) == 1 else _total(group) for group in groups.values()]
 

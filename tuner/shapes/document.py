@@ -1,24 +1,25 @@
 """A source's text, from a file, a model folder or the Hugging Face hub."""
 
+import contextlib
 import os
-import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.models import hub
+from gemmtune.kernels.models.quantization.config import SECTIONS, SIDE_FILES
 
 MAX_BYTES = 256 << 20
 MAX_LINES = 1_000_000
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".json")
 
 
 @dataclass(frozen=True)
 class Document:
     name: str
     text: str
+    folder: Path | None = None  # of a model, where its other config files lie
 
     def error(self, cause: object, line: int | None = None) -> InputError:
         return InputError(f"{self.name}, line {line}: {cause}" if line else f"{self.name}: {cause}")
@@ -39,8 +40,8 @@ def load(source: str | os.PathLike[str]) -> Document:
         if path.is_dir():
             path /= "config.json"
             name = str(path)
-        elif isinstance(source, str) and _is_hub_id(source):
-            path = _download_config(source)
+        elif hub.is_hub_id(source):
+            path = _download_config(name)
         if path.stat().st_size > MAX_BYTES:
             raise too_large
         # All that is read is ASCII, so a stray byte in a title or in other output of a log does no harm.
@@ -52,22 +53,20 @@ def load(source: str | os.PathLike[str]) -> Document:
         raise too_large
     if not text or text.isspace():
         raise InputError(f"{name} is empty")
-    return Document(name, text)
-
-
-def _is_hub_id(source: str) -> bool:
-    """A mistyped path should not go to the network."""
-    return bool(_HUB_ID.fullmatch(source)) and not (source.lower().endswith(_FILE_SUFFIXES) or Path(source).exists())
+    return Document(name, text, path.parent if path.name == "config.json" else None)
 
 
 def _download_config(model: str) -> Path:
-    import huggingface_hub
+    from huggingface_hub import errors, hf_hub_download
 
-    try:
-        return Path(huggingface_hub.hf_hub_download(model, "config.json"))
-    except Exception as error:  # What it raises depends on its release, and on that release's HTTP library.
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{model} is not a file, and the hub gave no config.json for it ({type(error).__name__}: {cause}); "
-            "check the name, the network and `hf auth login`"
-        ) from None
+    with hub.one_line(f"{model} is not a file, and the hub gave no config.json (check the name and `hf auth login`)"):
+        path = Path(hf_hub_download(model, "config.json"))
+    if not any(name.encode() in path.read_bytes() for name in SECTIONS):
+        for name in SIDE_FILES:
+            try:
+                unsure = f"{model}: the hub did not say whether it has a {name}"
+                with hub.one_line(unsure), contextlib.suppress(errors.EntryNotFoundError):
+                    hf_hub_download(model, name)
+            except InputError as error:
+                warnings.warn(str(error), stacklevel=2)
+    return path

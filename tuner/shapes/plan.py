@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from gemmtune.kernels.core.buckets import M_BUCKETS, bucket_below
+from gemmtune.kernels.core.buckets import bucket_below
 from gemmtune.kernels.core.problem import Key, Problem
-from gemmtune.tuner.shapes.sources import CountedShape
+from gemmtune.tuner.shapes.counted import CountedShape, merged
 
 HOT_SHARE = 0.9
 
@@ -34,31 +34,24 @@ class Task:
 
 
 def cells(shapes: Iterable[CountedShape], ms: Sequence[int] | None = None) -> list[Cell]:
-    """`ms` replaces the shapes' own. Of the M that they name in one step of the ladder, the largest is tuned."""
+    """`ms` replaces the shapes' own. Of the M that they name in one bucket, the largest is tuned."""
     listed = list(shapes)
-    steps = [(shape, (shape.key, bucket_below(shape.m)), shape.m) for shape in listed if shape.m and ms is None]
-    tops = {step: m for _, step, m in sorted(steps, key=lambda each: each[2])}
+    with_m = [(shape, shape.m) for shape in listed if shape.m and ms is None]
+    tops = {(shape.key, bucket_below(m)): m for shape, m in sorted(with_m, key=lambda each: each[1])}
     counted = (
-        Cell(
-            Problem(shape.key, tops[step]),
-            shape.count * Problem(shape.key, m).roofline_us,
-            shape.captured,
-            True,
-        )
-        for shape, step, m in steps
+        Cell(Problem(shape.key, tops[shape.key, bucket_below(m)]), _time(shape, m), shape.captured, counted=True)
+        for shape, m in with_m
     )
-    spread = joined(
-        Cell(
-            Problem(shape.key, 1),
-            shape.count * Problem(shape.key, 1).roofline_us,
-            shape.captured,
-        )
-        for shape in listed
-        if not shape.m or ms is not None
+    spread = (
+        Cell(Problem(shape.key, m), _time(shape, 1), shape.captured)
+        for shape in merged(replace(shape, m=None) for shape in listed if not shape.m or ms is not None)
+        for m in ms or shape.buckets
     )
-    return joined(
-        [*counted, *(replace(cell, problem=Problem(cell.problem.key, m)) for cell in spread for m in ms or M_BUCKETS)]
-    )
+    return joined([*counted, *spread])
+
+
+def _time(shape: CountedShape, m: int) -> float:
+    return shape.count * Problem(shape.key, m).roofline_us
 
 
 def joined(repeated: Iterable[Cell]) -> list[Cell]:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-from gemmtune.kernels.core.buckets import M_BUCKETS, MAX_M
+from gemmtune.kernels.core.buckets import ALL_BUCKETS, MAX_M
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.grouped import largest_sizes, parse_groups
-from gemmtune.kernels.core.keys.registry import make_key
+from gemmtune.kernels.core.keys.registry import make_key, plain_value
 from gemmtune.kernels.core.problem import FieldValue, Key
 
 Shape = tuple[int, int]  # N, K
@@ -47,8 +48,18 @@ def _sizes(shape: Shape | str) -> dict[str, FieldValue]:
     if isinstance(shape, str) and "+" in shape:
         n, k = largest_sizes(parse_groups(shape))
         return {"n": n, "k": k, "groups": shape}
-    n, k = parse_shape(shape) if isinstance(shape, str) else shape
+    sizes = parse_shape(shape) if isinstance(shape, str) else tuple(shape) if isinstance(shape, Iterable) else ()
+    if len(sizes) != 2:
+        raise InputError(f"a shape is (N, K) or text such as 8192x29696, not {shape!r}")
+    n, k = sizes
     return {"n": n, "k": k}
+
+
+def as_shapes(shapes: Shape | str | Iterable[Shape | str]) -> list[Shape | str]:
+    """A list, also from one shape alone."""
+    listed: list[Any] = list(shapes) if isinstance(shapes, Iterable) and not isinstance(shapes, str) else [shapes]
+    sizes = tuple(plain_value("n", each) for each in listed)
+    return [sizes] if sizes and all(type(each) is int for each in sizes) else listed
 
 
 def parse_shape(text: str) -> Shape:
@@ -57,12 +68,16 @@ def parse_shape(text: str) -> Shape:
     return int(sizes[1]), int(sizes[2])
 
 
-def parse_ms(ms: str | Iterable[int]) -> list[int]:
+def parse_ms(ms: str | int | Iterable[int]) -> list[int]:
     """Ascending. In text, a range such as 32-128 stands for its ends and the buckets between them."""
-    values = {m for item in ms.split(",") for m in _parse_range(item)} if isinstance(ms, str) else set(ms)
-    if not values or not all(isinstance(m, int) and 1 <= m <= MAX_M for m in values):
+    if isinstance(ms, str):
+        values = [m for item in ms.split(",") for m in _parse_range(item)]
+    else:
+        given = plain_value("m", ms)
+        values = [plain_value("m", each) for each in (given if isinstance(given, Iterable) else [given])]
+    if not values or not all(type(m) is int and 1 <= m <= MAX_M for m in values):
         raise InputError(f"M must be one or more whole numbers from 1 to {MAX_M}, not {ms!r}")
-    return sorted(values)
+    return sorted(set(values))
 
 
 def _parse_range(item: str) -> set[int]:
@@ -71,4 +86,4 @@ def _parse_range(item: str) -> set[int]:
     low, high = int(ends[1]), int(ends[2] or ends[1])
     if low > high:
         raise InputError(f"the M range {item.strip()} runs backwards")
-    return {low, high, *(bucket for bucket in M_BUCKETS if low < bucket < high)}
+    return {low, high, *(bucket for bucket in ALL_BUCKETS if low < bucket < high)}

@@ -7,17 +7,18 @@ from dataclasses import dataclass, field
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import FieldValue
 from gemmtune.tuner.shapes import plan, sources
-from gemmtune.tuner.shapes.presets import DEMO_MS, Shape, keys_for, parse_ms
+from gemmtune.tuner.shapes.counted import CountedShape
+from gemmtune.tuner.shapes.presets import DEMO_MS, Shape, as_shapes, keys_for, parse_ms
 
 
 @dataclass(frozen=True)
 class Request:
     preset: str | None = None
-    shapes: Sequence[Shape | str] = ()
+    shapes: Shape | str | Iterable[Shape | str] = ()
     sources: Sequence[str | os.PathLike[str]] = ()
-    tp: str | Iterable[int] | None = None
+    tp: str | int | Iterable[int] | None = None
     fused: bool = True
-    m: str | Iterable[int] | None = None
+    m: str | int | Iterable[int] | None = None
     op: str = "int4"
     fields: Mapping[str, FieldValue | None] = field(default_factory=dict)
 
@@ -25,11 +26,10 @@ class Request:
         """Reads the sources, and refuses any mistake."""
         if not self.sources and (self.tp is not None or not self.fused):
             raise InputError("tensor parallelism and unfused layers apply only to a model's config")
-        is_named = self.preset is not None or self.shapes or not self.sources
-        counted_shapes = (
-            [*map(sources.CountedShape, keys_for(self.shapes, self.preset, self.op, self.fields))] if is_named else []
-        )
+        shapes, counted = as_shapes(self.shapes), list[CountedShape]()
+        if self.preset is not None or shapes or not self.sources:
+            counted += map(CountedShape, keys_for(shapes, self.preset, self.op, self.fields))
         for source in self.sources:
-            counted_shapes += sources.read(source, tp=self.tp, fused=self.fused, op=self.op, fields=self.fields)
+            counted += sources.read(source, tp=self.tp, fused=self.fused, op=self.op, fields=self.fields)
         m = DEMO_MS if self.m is None and self.preset == "demo" else self.m
-        return plan.cells(counted_shapes, None if m is None else parse_ms(m))
+        return plan.cells(counted, None if m is None else parse_ms(m))

@@ -15,7 +15,7 @@ __all__ = ["CountedShape", "read"]
 def read(
     source: str | os.PathLike[str],
     *,
-    tp: str | Iterable[int] | None = None,
+    tp: str | int | Iterable[int] | None = None,
     fused: bool = True,
     op: str = "int4",
     fields: Mapping[str, FieldValue | None] = {},
@@ -28,13 +28,13 @@ def read(
     # A log comes first: the output around its commands can look like anything.
     log = next((each for each in (hipblaslt, tunableop) if each.recognises(document.text)), None)
     if log is None and model.recognises(document.text):
-        counted_shapes = merged(model.read(document, keys, tps, fused))
+        shapes = merged(model.read(document, keys, tps, fused))
     elif tps != [1] or not fused:
         raise document.error("only a model's config can be sharded or unfused; leave out --tp and --unfused")
     else:
-        counted_shapes = merged(blas.read(document, keys, log.parse) if log else table.read(document, keys))
-    if not counted_shapes:
+        shapes = merged(blas.read(document, keys, log.parse) if log else table.read(document, keys))
+    if not shapes:
         raise document.error(f"it lists no GEMM to tune as {op}")
     if keys.unused:
         raise document.error(f"none of its GEMMs has the field {min(keys.unused)!r}")
-    return counted_shapes
+    return shapes

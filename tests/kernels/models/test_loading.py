@@ -12,6 +12,7 @@ from gemmtune.kernels.core.errors import InputError
 from tests.kernels.models.writers import COMPRESSED_WEIGHTS, SETTINGS, Sample, quantise, save
 
 GPTQ, AWQ, COMPRESSED = SETTINGS["gptq"], SETTINGS["awq"], SETTINGS["compressed-tensors"]
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False}
 
 
 def model(device="cpu"):
@@ -64,7 +65,7 @@ def test_tied_weights_part_if_the_checkpoint_gives_them_different_values(tmp_pat
 
 def test_a_layer_may_span_the_shards_that_an_index_lists(tmp_path):
     state = quantise(dense := model(), "awq")
-    save(tmp_path, {"stray": torch.ones(1)}, AWQ)
+    (save(tmp_path, {"stray": torch.ones(1)}, AWQ) / "model.safetensors").rename(tmp_path / "other.safetensors")
     files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(state)}
     for file in set(files.values()):
         save_file({name: each for name, each in state.items() if files[name] == file}, tmp_path / file)
@@ -102,9 +103,10 @@ def test_a_hub_id_is_fetched_only_if_its_config_is_supported(tmp_path, monkeypat
     assert_same(net, dense)
 
 
-def test_a_hub_failure_is_one_line(monkeypatch):
+@pytest.mark.parametrize("kind", [OSError, Exception])  # The errors of httpx derive from no more than the second.
+def test_a_hub_failure_is_one_line(kind, monkeypatch):
     def fail(*_, **__):
-        raise OSError("404 Client Error\nand a page of advice")
+        raise kind("404 Client Error\nand a page of advice")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
     assert_refused("owner/model", "the hub did not give it: 404 Client Error$")
@@ -121,6 +123,12 @@ def compressed(weights=(), **group):
         ("gptq", "must be a JSON object"),
         ({"quant_method": "fp8"}, "'fp8' is not supported"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation rotates"),
+        (AWQ | {"rotation": "random"}, "rotation rotates"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config rotates"),
+        (AUTO_ROUND | {"packing_format": "mlx"}, "packing_format is 'mlx'"),
+        (AUTO_ROUND | {"act_bits": 8}, "quantises activations"),
+        (GPTQ | {"bits": "four"}, "quantization_config: Expected `int`, got `str` - at `bits`"),
         (AWQ | {"version": "gemv"}, "version is 'gemv'"),
         (AWQ, "no place for down.g_idx"),
         (COMPRESSED, r"no tensor is named \*.weight_packed"),
@@ -141,6 +149,7 @@ def test_settings_without_a_kernel_are_refused(settings, cause, tmp_path):
         ("gptq", {"up.g_idx": None}, "up: the checkpoint lacks its g_idx"),
         ("gptq", {"up.bias": None}, "up: the checkpoint lacks its bias"),
         ("compressed-tensors", {"up.weight_zero_point": None}, "lacks its weight_zero_point"),
+        ("compressed-tensors", {"up.weight_zero_point": torch.zeros(96, 2)}, "up: .* unpacked zero points"),
         ("awq", {"embed.weight": None, "lm_head.weight": None}, "lacks embed.weight"),
         ("awq", {"embed.weight": torch.ones(17, 64)}, r"embed.weight is .*\[17, 64\]"),
         ("awq", {"norm.weight": torch.ones(1)}, "no place for norm.weight"),
@@ -154,11 +163,52 @@ def test_tensors_that_do_not_fit_the_model_are_refused(form, changes, cause, tmp
     assert_refused(save(tmp_path, state, SETTINGS[form]), cause)
 
 
-def test_a_short_last_group_is_not_taken_for_even_groups(tmp_path):
-    net = nn.Sequential(nn.Linear(192, 8)).half()
+@pytest.mark.parametrize("form", SETTINGS)
+def test_a_short_last_group_is_served_exactly_in_smaller_ones(form, tmp_path):
+    dense, net = (nn.Sequential(nn.Linear(192, 8)).half() for _ in range(2))
+    settings = compressed({"group_size": 128}) if form == "compressed-tensors" else SETTINGS[form] | {"group_size": 128}
+    load_checkpoint(net, save(tmp_path, quantise(dense, form, group=128), settings))
+    assert net[0].weight.group_size == 64
+    assert torch.equal(net[0].dequantize(), dense[0].weight)
+
+
+def test_a_short_last_group_that_no_smaller_one_fits_is_refused(tmp_path):
+    net = nn.Sequential(nn.Linear(144, 8)).half()
     save(tmp_path, quantise(net, "awq", group=128), AWQ | {"group_size": 128})
-    with pytest.raises(InputError, match="group size 128 makes uneven groups of K=192"):
+    with pytest.raises(InputError, match="group size 128 makes uneven groups of K=144"):
         load_checkpoint(net, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("packing", "form"), [("auto_round:auto_gptq", "gptq"), ("auto_round", "gptq_v2"), ("auto_round:auto_awq", "awq")]
+)
+def test_auto_round_loads_in_the_layout_that_it_names(packing, form, tmp_path):
+    state = quantise(dense := model(), form, act_order=False)
+    load_checkpoint(net := model("meta"), save(tmp_path, state, AUTO_ROUND | {"packing_format": packing}))
+    assert_same(net, dense)
+
+
+def test_compression_config_and_the_scales_of_a_kv_cache_load(tmp_path):
+    state = quantise(dense := model(), "compressed-tensors") | {f"attn.{each}_scale": torch.ones(1) for each in "kv"}
+    load_checkpoint(net := model("meta"), save(tmp_path, state, None, {"compression_config": COMPRESSED}))
+    assert_same(net, dense)
+
+
+def test_each_layer_has_its_own_bits(tmp_path):
+    state = quantise(dense := model(), "gptq", symmetric=True)
+    wide = Sample.random(96, 64, symmetric=True, bits=8)
+    dense.up.weight.data.copy_(wide.values)
+    state |= {f"up.{leaf}": each for leaf, each in wide.tensors("gptq").items()}
+    load_checkpoint(net := model(), save(tmp_path, state, GPTQ | {"sym": True, "dynamic": {"+:up": {"bits": 8}}}))
+    assert (net.up.weight.key.op, net.down.weight.key.op) == ("int8", "int4")
+    assert_same(net, dense)
+
+
+def test_a_single_file_outranks_a_stale_index(tmp_path):
+    save(tmp_path, quantise(dense := model(), "awq"), AWQ)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": "gone.safetensors"}}))
+    load_checkpoint(net := model("meta"), tmp_path)
+    assert_same(net, dense)
 
 
 def test_missing_and_damaged_files_are_refused(tmp_path):

@@ -25,12 +25,12 @@ def quantized(settings, config=DENSE):
     return config | {"quantization_config": settings}
 
 
-def by_layer(demands):
-    return {name.rpartition(".")[2]: each for each in demands for name in each.layers}
+def by_layer(shapes):
+    return {name.rpartition(".")[2]: each for each in shapes for name in each.layers}
 
 
-def sizes(demands):
-    return {name: (each.key.n, each.key.k) for each in demands for name in each.layers}
+def sizes(shapes):
+    return {name: (each.key.n, each.key.k) for each in shapes for name in each.layers}
 
 
 @pytest.mark.parametrize("tp", [2, 4, 8])
@@ -55,9 +55,9 @@ def test_latent_attention_shards_only_what_has_heads(source):
 
 
 def test_several_tp_sizes_are_merged(source):
-    demands = read(source(DEEPSEEK), tp="2, 1")
-    assert by_layer(demands)["fused_qkv_a_proj"].tp == (1, 2)
-    assert [each.tp for each in demands if "self_attn.q_b_proj" in each.layers] == [(1,), (2,)]
+    shapes = read(source(DEEPSEEK), tp="2, 1")
+    assert by_layer(shapes)["fused_qkv_a_proj"].tp == (1, 2)
+    assert [each.tp for each in shapes if "self_attn.q_b_proj" in each.layers] == [(1,), (2,)]
 
 
 def test_experts_count_once_a_block(source):
@@ -83,6 +83,8 @@ def test_8_bit_weights_tune_int8(source):
         (GPTQ | {"sym": False, "group_size": -1}, -1, True),
         (AWQ, 32, True),
         (GPTQ | {"group_size": 256}, 128, False),
+        (GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}, 64, False),
+        (AWQ | {"group_size": 64.0, "version": None}, 64, True),
         (compressed(), 32, False),
         (compressed(strategy="channel", group_size=None, symmetric=False), -1, True),
     ],
@@ -97,9 +99,52 @@ def test_the_older_name_of_the_quantisation_section_is_read(source):
     assert {each.key.group_size for each in read(source(DENSE | {"compression_config": compressed()}))} == {32}
 
 
+def test_a_side_file_is_read_from_a_folder_and_from_the_hub(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(DENSE))
+    side = tmp_path / "quantize_config.json"
+
+    def download(model, name):
+        if name == "quant_config.json":
+            raise huggingface_hub.errors.EntryNotFoundError(name)
+        if name == side.name:
+            side.write_text(json.dumps({"bits": 4, "group_size": 32, "sym": False}))
+        return tmp_path / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    for place in ("owner/model", tmp_path, tmp_path / "config.json"):
+        assert {(each.key.group_size, each.key.zero_points) for each in read(place)} == {(32, True)}
+
+
+def test_targets_rank_as_in_the_library(source):
+    def group(target, **weights):
+        return compressed(**weights)["config_groups"]["group_0"] | {"targets": [target]}
+
+    groups = [
+        group("Linear", group_size=64),
+        group("re:.*proj$"),
+        group("re:.*down_proj$", num_bits=8),
+        group("model.layers.0.mlp.down_proj", group_size=128),
+    ]
+    found = read(source(quantized(compressed() | {"config_groups": dict(zip("abcd", groups, strict=True))})))
+    forms = {(each.key.op, each.key.group_size): each.count for each in found if "mlp.down_proj" in each.layers}
+    assert forms == {("int4", 128): 1, ("int8", 32): 3}
+    assert by_layer(found)["o_proj"].key.group_size == 32
+
+
+@pytest.mark.parametrize("static", [{"static_groups": True}, {"meta": {"static_groups": True}}])
+def test_static_groups_can_be_split_despite_act_order(source, static):
+    assert by_layer(read(source(quantized(GPTQ | {"desc_act": True} | static)), tp=2))["o_proj"].key.k == 512
+
+
+def test_a_group_that_a_shard_breaks_is_served_in_smaller_ones_for_that_layer_alone(source):
+    config = quantized(AWQ | {"group_size": 128}, MIXTRAL | {"intermediate_size": 768})
+    found = {name: (each.key.k, each.key.group_size) for name, each in by_layer(read(source(config), tp=4)).items()}
+    assert found == {"qkv_proj": (1024, 128), "o_proj": (256, 128), "gate_up_proj": (1024, 128), "w2": (192, 64)}
+
+
 def test_given_fields_override_the_config(source):
-    demands = read(source(quantized(AWQ)), fields={"dtype": "fp16", "group_size": None, "zero_points": False})
-    assert by_layer(demands)["o_proj"].key == Int4Key(1024, 1024, "fp16", 32, False)
+    shapes = read(source(quantized(AWQ)), fields={"dtype": "fp16", "group_size": None, "zero_points": False})
+    assert by_layer(shapes)["o_proj"].key == Int4Key(1024, 1024, "fp16", 32, False)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +153,8 @@ def test_given_fields_override_the_config(source):
         (GPTQ | {"lm_head": True}, {*ATTENTION, *MLP, "lm_head"}),
         (GPTQ | {"modules_in_block_to_quantize": [["self_attn.o_proj"], ["mlp.down_proj"]]}, {"o_proj", "down_proj"}),
         (GPTQ | {"dynamic": {"-:.*mlp.*": {}}}, ATTENTION),
+        (AWQ | {"dynamic": {"-:.*mlp.*": {}}}, ATTENTION),
+        (GPTQ | {"quant_method": "auto-round", "extra_config": {".*mlp.*": {"bits": 16}}}, ATTENTION),
         (AWQ | {"modules_to_not_convert": ["self_attn"]}, MLP),
         (AWQ | {"modules_to_not_convert": ["k_proj"]}, {"q_proj", "v_proj", "o_proj", *MLP}),
         (compressed(["lm_head", "re:.*self_attn.*"]), MLP),
@@ -169,7 +216,8 @@ def test_a_folder_and_a_hub_id_give_their_config(source, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(DENSE))
     served = {("owner/Model-3.1", "config.json"): tmp_path / "config.json"}
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *request: served[request])
-    assert read(tmp_path) == read("owner/Model-3.1") == read(source(DENSE))
+    with pytest.warns(UserWarning, match="did not say whether it has a quant"):
+        assert read(tmp_path) == read("owner/Model-3.1") == read(source(DENSE))
     with pytest.raises(InputError, match="owner/other is not a file, and the hub gave no"):
         read("owner/other")
     with pytest.raises(InputError, match=r"cannot read data/shapes\.csv"):

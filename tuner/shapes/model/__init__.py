@@ -3,26 +3,28 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL
 from gemmtune.kernels.core.keys.grouped import GroupedKey
 from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.kernels.formats.int8.format import Int8Key
+from gemmtune.kernels.models.quantization.config import NESTED, quantization_of
+from gemmtune.kernels.models.quantization.scheme import HEAD, Scheme, exact_group
 from gemmtune.tuner.shapes import cells
 from gemmtune.tuner.shapes.counted import CountedShape, KeyMaker, Stated
 from gemmtune.tuner.shapes.document import Document
 from gemmtune.tuner.shapes.model.architectures import Linear, blocks
-from gemmtune.tuner.shapes.model.quantization import HEAD, Rule, Scheme, rule_for
 from gemmtune.tuner.shapes.model.settings import Settings
 from gemmtune.tuner.shapes.model.sharding import shard
 
 # Where the blocks sit in a text model, and in a multimodal one as different releases save it.
 _TEXT_ROOTS = ("model",)
 _NESTED_ROOTS = ("model", "language_model.model", "model.language_model", "thinker.model")
-_QUANTIZATION = ("quantization_config", "compression_config")  # Early compressed-tensors wrote the second.
+_UNQUANTISED = Scheme(4, PER_CHANNEL, False)  # Stands for what the caller's fields, or the key's defaults, say.
 
+Rule = Callable[[Sequence[str]], Scheme | None]
 _Gemm = tuple[str, tuple[Linear, ...], Scheme]  # A name, and the layers that run as one under it.
 
 
@@ -40,28 +42,31 @@ def read(document: Document, keys: KeyMaker, tps: Sequence[int], fused: bool) ->
         raise document.error("its nesting or its numbers are too large for a config") from None
     try:
         levels = [outer]
-        for name in ("thinker_config", "text_config"):
+        for name in NESTED:
             if levels[0].has(name):
                 levels.insert(0, levels[0].section(name))
-        gemms = Counter(_gemms(levels, fused))
+        quantization = quantization_of(outer.values, document.folder)
+        gemms = Counter(_gemms(levels, quantization.scheme_of if quantization else _all_but_the_head, fused))
         if not gemms:
             raise InputError("quantization_config leaves no layer of the language model quantised")
         dtypes = [each.get(name, str) for each in levels for name in ("dtype", "torch_dtype") if each.has(name)]
         dtype = cells.dtype(dtypes[0]) if dtypes else ()
         wanted = {gemm: count for gemm, count in gemms.items() if keys.op != GroupedKey.op or gemm[1][0].experts}
-        counted_shapes = [_counted_shape(gemm, count, tp, dtype, keys) for tp in tps for gemm, count in wanted.items()]
+        shapes = [_shape(gemm, count, tp, dtype, keys) for tp in tps for gemm, count in wanted.items()]
     except InputError as error:
         raise document.error(error) from None
     if len(levels) > 1:
         document.warn("only the language model is read, not its vision or audio encoders")
-    return counted_shapes
+    return shapes
 
 
-def _gemms(levels: Sequence[Settings], fused: bool) -> Iterator[_Gemm]:
+def _all_but_the_head(names: Sequence[str]) -> Scheme | None:
+    return None if HEAD in names else _UNQUANTISED
+
+
+def _gemms(levels: Sequence[Settings], rule: Rule, fused: bool) -> Iterator[_Gemm]:
     """`levels` runs from the language model's config out to the file's."""
     config, roots = levels[0], _NESTED_ROOTS if len(levels) > 1 else _TEXT_ROOTS
-    sections = (each.section(name) for each in levels for name in _QUANTIZATION if each.has(name))
-    rule = rule_for(next(sections, Settings({})))
     for index, block in enumerate(blocks(config)):
         families: dict[str, list[tuple[Linear, Scheme | None]]] = {}
         for linear in block:
@@ -87,21 +92,32 @@ def _scheme(linear: Linear, prefixes: Sequence[str], rule: Rule) -> Scheme | Non
     return schemes.pop()
 
 
-def _counted_shape(gemm: _Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> CountedShape:
+def _shape(gemm: _Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> CountedShape:
     name, parts, scheme = gemm
     first, op = parts[0], keys.op
     if op == Int4Key.op:  # The config knows better.
         op = Int8Key.op if scheme.bits == 8 else GroupedKey.op if first.experts else op
+    stated: Stated = *dtype, ("experts", first.experts)
     try:
         shapes = [shard(part, tp) for part in parts]
-        n, k, stated = sum(n for n, _ in shapes), shapes[0][1], (*dtype, *scheme.fields, ("experts", first.experts))
+        n, k = sum(n for n, _ in shapes), shapes[0][1]
+        if scheme is not _UNQUANTISED:
+            stated = *stated, ("group_size", _group_size(scheme, first.k, k)), ("zero_points", scheme.zero_points)
         group = int(keys.make(n, first.k, stated, op).fields.get("group_size", PER_CHANNEL))
-        if k != first.k and group != PER_CHANNEL:
-            if scheme.act_order:
-                raise InputError("act-order scatters each group over K, so splitting K breaks the groups; use tp 1")
-            if k % group:
-                raise InputError(f"a shard's K={k} breaks a group of {group}; use another tp or a smaller group size")
+        if k % group:
+            raise InputError(f"a shard's K={k} breaks a group of {group}; use another tp or a smaller group size")
         key = keys.make(n, k, stated, op)
     except InputError as error:
         raise InputError(f"{name} at tp {tp}: {error}") from None
     return CountedShape(key, count=count, layers=(name,), tp=(tp,), top_k=first.top_k)
+
+
+def _group_size(scheme: Scheme, k: int, shard_k: int) -> int:
+    """As the layers serve it. A size that none of the kernels' groups fits is left for the key to refuse."""
+    if scheme.group_size == PER_CHANNEL or scheme.group_size >= k:
+        return PER_CHANNEL
+    if scheme.act_order and shard_k != k:
+        raise InputError("act-order scatters each group over K, so splitting K breaks the groups; use tp 1")
+    if scheme.group_size % shard_k == 0:
+        return PER_CHANNEL
+    return exact_group(scheme.group_size, shard_k) or exact_group(scheme.group_size, k) or scheme.group_size

@@ -9,11 +9,11 @@ from gemmtune.tuner.shapes.model.architectures import Linear
 MAX_TP = 1024
 
 
-def parse_tp(tp: str | Iterable[int] | None) -> list[int]:
+def parse_tp(tp: str | int | Iterable[int] | None) -> list[int]:
     """Ascending."""
     if tp is None:
         return [1]
-    items = re.findall(r"[^,\s]+", tp) if isinstance(tp, str) else map(str, [tp] if isinstance(tp, int) else tp)
+    items = re.findall(r"[^,\s]+", tp) if isinstance(tp, str) else map(str, tp if isinstance(tp, Iterable) else [tp])
     sizes = {int(item) if item.isdecimal() and len(item) < 9 else 0 for item in items}
     if not sizes or not all(1 <= size <= MAX_TP for size in sizes):
         raise InputError(f"tp must be one or more whole numbers from 1 to {MAX_TP}, such as 1,2,4, not {tp!r}")

@@ -1,0 +1,30 @@
+"""The Hugging Face hub. Nothing here imports torch, and the hub's library loads only when it is needed."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gemmtune.kernels.core.errors import InputError
+
+_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".json", ".yaml", ".safetensors")
+
+
+def is_hub_id(source: object) -> bool:
+    """A mistyped path should not go to the network."""
+    if not isinstance(source, str) or not _ID.fullmatch(source):
+        return False
+    return not (source.lower().endswith(_FILE_SUFFIXES) or Path(source).exists())
+
+
+@contextmanager
+def one_line(failure: str) -> Iterator[None]:
+    """Puts `failure` before the first line of a download's error."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # What the hub raises depends on its release, and on that release's HTTP library.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(f"{failure}: {cause}") from None

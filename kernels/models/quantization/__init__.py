@@ -1,0 +1,1 @@
+"""How a checkpoint was quantised, from its config files. Nothing here imports torch."""

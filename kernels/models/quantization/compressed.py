@@ -1,0 +1,95 @@
+"""compressed-tensors, which llm-compressor writes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.dense import PER_CHANNEL
+from gemmtune.kernels.models.quantization.scheme import (
+    WAY_OUT,
+    GroupSize,
+    Layout,
+    Quantization,
+    Scheme,
+    check_bits,
+    matches,
+    refuse_rotation,
+    require,
+)
+
+CLASS = "Linear"
+
+
+class Weights(msgspec.Struct):
+    num_bits: int
+    type: str = "int"
+    strategy: str = "group"
+    group_size: GroupSize | None = None
+    symmetric: bool = True
+    actorder: bool | str = False
+
+
+class Group(msgspec.Struct):
+    targets: tuple[str, ...] = ()  # Each a class, a layer's full name, or a pattern after "re:".
+    weights: Weights | None = None
+    input_activations: Any = None
+    output_activations: Any = None
+
+    def scheme(self, name: str) -> Scheme | None:
+        if (weights := self.weights) is None:
+            return None
+        if weights.type != "int":
+            kind = f"{weights.num_bits}-bit {weights.type} weights"
+            raise InputError(f"{name}.weights.type is {weights.type!r}, and there is no kernel for {kind}; {WAY_OUT}")
+        check_bits(f"{name}.weights.num_bits", weights.num_bits, not weights.symmetric)
+        require(f"{name}.weights.strategy", weights.strategy, "group", "channel")
+        if self.input_activations:
+            raise InputError(f"{name} quantises activations (input_activations), which is not supported; {WAY_OUT}")
+        if not (size := weights.group_size if weights.strategy == "group" else PER_CHANNEL):
+            raise InputError(f"{name}.weights.group_size is missing; it must be a whole number")
+        return Scheme(weights.num_bits, size, not weights.symmetric, weights.actorder in (True, "group", "dynamic"))
+
+
+class CompressedTensors(Quantization, kw_only=True):
+    config_groups: dict[str, Group]
+    ignore: frozenset[str] = frozenset()
+    format: str | None = None
+    transform_config: Any = None
+
+    @property
+    def usual(self) -> Scheme:
+        if (scheme := self._targets.get(CLASS) or next(filter(None, self._schemes), None)) is None:
+            raise InputError("config_groups quantises no weights; use the unquantised model")
+        return scheme
+
+    def scheme_of(self, names: Sequence[str]) -> Scheme | None:
+        """In the library's order: exact names, then patterns alphabetically, then the class."""
+        ignored, targeted = self._patterns
+        if not self.ignore.isdisjoint([*names, CLASS]) or any(matches(each[3:], names) for each in ignored):
+            return None
+        found = [*names, *(each for each in targeted if matches(each[3:], names)), CLASS]
+        return next((self._targets[each] for each in found if each in self._targets), None)
+
+    def layout(self) -> Layout:
+        require("format", self.format, "pack-quantized")
+        refuse_rotation("transform_config", self.transform_config)
+        for name, group in self.config_groups.items():
+            if group.output_activations or group.input_activations:
+                raise InputError(f"{name} quantises activations, which is not supported; {WAY_OUT}")
+        return "compressed-tensors"
+
+    @functools.cached_property
+    def _schemes(self) -> list[Scheme | None]:
+        return [group.scheme(name) for name, group in self.config_groups.items()]
+
+    @functools.cached_property
+    def _targets(self) -> dict[str, Scheme | None]:
+        groups = zip(self.config_groups.values(), self._schemes, strict=True)
+        return {target: scheme for group, scheme in groups for target in group.targets}
+
+    @functools.cached_property
+    def _patterns(self) -> list[list[str]]:
+        return [sorted(each for each in texts if each.startswith("re:")) for texts in (self.ignore, self._targets)]
