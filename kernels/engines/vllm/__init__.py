@@ -1,0 +1,53 @@
+"""The vLLM plug-in. Every process of vLLM calls `register`, so all else waits until a quantised model is loaded.
+
+vLLM builds and loads a model in its own way, and then repacks each layer for the kernel that it chose. We step in just
+before that, with the weights at hand, so a layer that we turn down at any point still has vLLM's kernel.
+"""
+
+import functools
+import logging
+import os
+from typing import Any
+
+OLDEST, NEWEST = (0, 26), (0, 36)
+
+logger = logging.getLogger("vllm.gemmtune")  # Below vLLM's, to share its handler, level and format.
+
+
+def register() -> None:
+    """The entry point in the group `vllm.general_plugins`."""
+    if is_set("GEMMTUNE_DISABLE"):
+        return
+    import vllm
+
+    if not (OLDEST <= vllm.__version_tuple__[:2] <= NEWEST or is_set("GEMMTUNE_FORCE")):
+        message = "gemmtune is off: it knows vLLM %d.%d to %d.%d, and this is %s. GEMMTUNE_FORCE=1 tries it even so."
+        logger.info(message, *OLDEST, *NEWEST, vllm.__version__)
+        return
+    try:
+        from vllm.model_executor.model_loader import base_loader
+
+        repack = base_loader.process_weights_after_loading
+    except (ImportError, AttributeError) as error:
+        logger.warning("gemmtune is off: this vLLM loads models in a way that it does not know (%s).", error)
+        return
+    if getattr(repack, "func", None) is not _repack:
+        base_loader.process_weights_after_loading = functools.partial(_repack, repack)
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def _repack(repack: Any, model: Any, model_config: Any, device: Any) -> None:
+    own = functools.partial(repack, model, model_config, device)
+    if model_config.quantization is None:
+        own()
+        return
+    try:
+        from gemmtune.kernels.engines.vllm import loading
+    except ImportError as error:
+        logger.warning("gemmtune is off: it cannot be imported beside this vLLM (%s).", error)
+        own()
+    else:
+        loading.take_over(model, model_config.model, device, own)

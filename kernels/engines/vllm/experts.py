@@ -1,0 +1,95 @@
+"""Routed experts. vLLM does the routing, the shared experts and the reduction between ranks."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+
+from gemmtune.kernels.engines.vllm.policy import Matchup
+from gemmtune.kernels.engines.vllm.replacement import Replacement
+from gemmtune.kernels.models.codes import Codes, pack_experts
+from gemmtune.kernels.models.experts import StackedLinear, routed_experts
+from gemmtune.kernels.models.formats import decode_awq, decode_compressed
+
+GPTQ, AWQ = "AutoGPTQMoEMethod", "AutoAWQMoEMethod"
+COMPRESSED = ("CompressedTensorsWNA16MarlinMoEMethod", "CompressedTensorsWNA16MoEMethod")
+STACKS = ("w13_", "w2_")  # gate and up, then down
+
+
+def replacement_for(layer: RoutedExperts) -> "GemmtuneMoEMethod | str":
+    """Or the reason why there is none."""
+    name = type(layer.quant_method).__name__
+    if name not in (GPTQ, AWQ, *COMPRESSED):
+        return f"it has no kernel for {name}"
+    if lacking := _lacking(layer):
+        return f"it has no kernel for experts with {lacking}"
+    # vLLM's loader goes by the name of the method's class, also when it reloads weights.
+    namesake: type[GemmtuneMoEMethod] = type(name, (GemmtuneMoEMethod,), {"__module__": __name__})
+    return namesake(layer)
+
+
+def _lacking(layer: RoutedExperts) -> str | None:
+    own, moe, parallel = layer.quant_method, layer.moe_config, layer.moe_config.moe_parallel_config
+    bits = own.num_bits if type(own).__name__ in COMPRESSED else own.quant_config.weight_bits
+    features = {
+        f"{bits}-bit weights": bits != 4,
+        "8-bit activations": getattr(own, "input_dtype", None) or getattr(own, "marlin_input_dtype", None),
+        f"the activation {layer.activation.value}": layer.activation.value != "silu",
+        "a clamped activation": layer.swiglu_limit is not None or moe.swiglu_limit is not None,
+        "biases": moe.has_bias,
+        "router weights on the input": layer.apply_router_weight_on_input,
+        "LoRA": moe.is_lora_enabled,
+        "tokens from other ranks": parallel.dp_size > 1 or parallel.pcp_size > 1 or parallel.use_all2all_kernels,
+        "load balancing": parallel.enable_eplb,
+    }
+    return next((feature for feature, is_used in features.items() if is_used), None)
+
+
+class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type: ignore[misc]
+    method_name = "GemmtuneMoEMethod"
+
+    def __init__(self, layer: RoutedExperts) -> None:
+        FusedMoEMethodBase.__init__(self, layer.moe_config)
+        self._layer, self.own, self.rows_a_token = layer, layer.quant_method, layer.top_k
+        self.matchup = Matchup("experts", 4, type(self.own).__name__)
+
+    def install(self, chosen: object) -> None:
+        self._layer.quant_method = chosen
+
+    def create_weights(self, *args: Any, **kwargs: Any) -> None:
+        self.own.create_weights(*args, **kwargs)
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        """Only vLLM's modular kernels need one."""
+
+    def apply(self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: object) -> Tensor:
+        if layer.expert_map is not None:  # It gives -1 for another rank's expert, which is also the id of padding.
+            topk_ids = layer.expert_map[topk_ids].where(topk_ids >= 0, -1)
+        up, down = self.packed
+        return routed_experts(x, up, down, topk_ids, topk_weights)
+
+    def _pack(self, layer: nn.Module) -> dict[str, StackedLinear]:
+        words = "weight_packed" if self.matchup.rival in COMPRESSED else "qweight"
+        stacks = {}
+        for stack in STACKS:
+            experts = [self._codes(layer, stack, each) for each in range(len(getattr(layer, stack + words)))]
+            stacks[stack + words] = StackedLinear(*pack_experts(experts, self.moe.in_dtype))
+        return stacks
+
+    def _codes(self, layer: nn.Module, stack: str, expert: int) -> Codes:
+        def read(leaf: str) -> Tensor:
+            parameter = getattr(layer, stack + leaf)
+            data: Tensor = parameter.data[expert]
+            return data.t() if parameter.is_transposed else data
+
+        if self.matchup.rival == AWQ:
+            return decode_awq(read("qweight").T, read("qzeros").T, read("scales").T)
+        if self.matchup.rival == GPTQ:  # vLLM takes only symmetric GPTQ.
+            g_idx = read("g_idx") if getattr(self.own.quant_config, "desc_act", False) else None
+            return decode_compressed(read("qweight"), read("scales"), None, g_idx, None)
+        zeros = read("weight_zero_point") if hasattr(layer, stack + "weight_zero_point") else None
+        g_idx = read("weight_g_idx") if getattr(self.own, "actorder", None) == "group" else None
+        return decode_compressed(read("weight_packed"), read("weight_scale"), zeros, g_idx, None)
+
+    def _sources(self, layer: nn.Module) -> list[str]:
+        return [name for name, _ in layer.named_parameters(recurse=False) if name.startswith(STACKS)]

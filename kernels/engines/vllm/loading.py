@@ -1,0 +1,99 @@
+"""Puts our kernels into a model that vLLM has loaded, and makes them ready to serve."""
+
+import hashlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from vllm import envs
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from gemmtune.kernels.cuda import compiler, devices
+from gemmtune.kernels.dispatch.warmup import warmup
+from gemmtune.kernels.engines.vllm import experts, is_set, linear, report
+from gemmtune.kernels.engines.vllm.policy import Deployment
+from gemmtune.kernels.engines.vllm.replacement import Replacement, form
+
+
+def take_over(model: nn.Module, model_name: str, device: torch.device, repack: Callable[[], None]) -> None:
+    """`repack` is vLLM's pass over the loaded layers, which then reaches our replacements."""
+    config = get_current_vllm_config()
+    deployment = _deployment(config, device)
+    ours: dict[str, Replacement[Any]] = {}
+    refusals: Counter[str] = Counter()
+    for name, layer in model.named_modules():
+        if _is_quantised(layer):
+            choice = _choose(layer, deployment, device)
+            if isinstance(choice, str):
+                refusals[choice] += 1
+            else:
+                ours[name] = choice
+                choice.install(choice)
+    repack()
+    refusals.update(each.refusal for each in ours.values() if each.refusal)
+    ours = {name: each for name, each in ours.items() if not each.refusal}
+
+    _key_compile_cache(config, f"{type(model).__name__} {model_name}", ours)
+    start = time.monotonic()
+    _warm_up(ours.values(), config.scheduler_config.max_num_batched_tokens)
+    report.log(list(ours.values()), refusals, deployment, time.monotonic() - start)
+
+
+def _deployment(config: VllmConfig, device: torch.device) -> Deployment:
+    return Deployment(
+        devices.describe(devices.find_device(device) if device.type == "cuda" else device),
+        has_nvrtc=compiler.version() is not None,
+        has_cuda_graphs=bool(config.compilation_config.cudagraph_mode),
+        is_batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        linear_backend=config.kernel_config.linear_backend,
+        moe_backend=config.kernel_config.moe_backend,
+        is_forced=is_set("GEMMTUNE_FORCE"),
+    )
+
+
+def _is_quantised(layer: nn.Module) -> bool:
+    if not isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts):
+        return False
+    return layer.quant_method is not None and not type(layer.quant_method).__name__.startswith("Unquantized")
+
+
+def _choose(layer: nn.Module, deployment: Deployment, device: torch.device) -> Replacement[Any] | str:
+    """Our replacement, or the reason for leaving the layer alone."""
+    if is_set("GEMMTUNE_DISABLE"):
+        return "GEMMTUNE_DISABLE is set"
+    if any(each.device.type != device.type or hasattr(each, "_vllm_is_uva_offloaded") for each in layer.parameters()):
+        return "their weights are offloaded"
+    choice = (experts if isinstance(layer, RoutedExperts) else linear).replacement_for(layer)
+    return choice if isinstance(choice, str) else deployment.why_not(choice.matchup) or choice
+
+
+def _key_compile_cache(config: VllmConfig, model: str, ours: Mapping[str, Replacement[Any]]) -> None:
+    """vLLM reloads a compiled graph without asking which kernels the layers hold.
+
+    Its key does cover each variable in its table of them, so the form of our layers is entered as one.
+    """
+    variable = f"GEMMTUNE_LAYERS {model}"  # A draft model must not hide the main one's.
+    if not ours:
+        envs.environment_variables.pop(variable, None)
+        return
+    forms = [(name, *map(form, each.packed)) for name, each in ours.items()]
+    digest = hashlib.sha256(repr(forms).encode()).hexdigest()[:12]
+    envs.environment_variables[variable] = lambda: digest
+    if folder := config.compilation_config.cache_dir:  # The user's own folder takes the place of the key.
+        config.compilation_config.cache_dir = str(Path(folder, f"gemmtune-{digest}"))
+
+
+def _warm_up(ours: Iterable[Replacement[Any]], max_tokens: int) -> None:
+    """As few calls as may be, since each compiles on all cores."""
+    weights = defaultdict(list)
+    for each in ours:
+        weights[each.rows_a_token * max_tokens] += [layer.weight for layer in each.packed]
+    for max_m, alike in weights.items():
+        warmup(alike, max_m)
