@@ -1,0 +1,41 @@
+import torch
+from vllm import _custom_ops as ops
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt4
+from vllm.model_executor.layers.quantization.utils import marlin_utils
+from vllm.platforms import PlatformEnum
+from vllm.scalar_type import scalar_types
+from vllm.v1.attention.backends import cpu_attn
+from vllm.v1.sample.ops import topk_topp_sampler as sampler
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from torch_platform import attention
+from torch_platform.linear import TorchLinearKernel
+
+
+def topk_softmax(weights, ids, _, logits, renormalize=False, *__, **___):
+    weights[:], ids[:] = logits.float().softmax(1).topk(ids.shape[1])
+    if renormalize:
+        weights /= weights.sum(1, keepdim=True)
+
+
+class TorchWorker(CPUWorker):
+    def __init__(self, *args, **kwargs):
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        torch.ops._C.compute_slot_mapping_kernel_impl = attention.map_slots
+        cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+        cpu_attn.ops.cpu_attn_reshape_and_cache = attention.write_cache
+        cpu_attn.ops.cpu_attention_with_kv_cache = attention.attend
+        ops.topk_softmax = topk_softmax
+        linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = [TorchLinearKernel]
+        # A model is built only if vLLM has kernels for it, so the CPU claims the formats that Marlin has.
+        types = [scalar_types.uint4, scalar_types.uint4b8, scalar_types.uint8b128]
+        marlin_utils.query_marlin_supported_quant_types = lambda *_, **__: types
+        CPUExpertsInt4.is_supported_config = staticmethod(lambda *_, **__: (True, None))
+        if hasattr(sampler, "compiled_random_sample"):
+            sampler.compiled_random_sample = torch._dynamo.eval_frame.innermost_fn(sampler.compiled_random_sample)
+        else:
+            from torch_platform import runner
+
+            runner.install()
+        super().__init__(*args, **kwargs)
