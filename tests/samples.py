@@ -7,9 +7,11 @@ from pathlib import Path
 
 import torch
 
+from gemmtune.kernels import Int4Weight, Int8Weight, int4_gemm, int8_gemm
 from gemmtune.kernels.core.problem import Config, Device, Environment
 from gemmtune.kernels.core.table import Entry, Row, Timing
 from gemmtune.kernels.formats.int4.format import Int4Key
+from gemmtune.tuner.measure.workloads import dense
 
 ROOT = Path(__file__).parent.parent
 H100 = Device("NVIDIA H100 80GB HBM3", "sm_90", 132)
@@ -19,6 +21,13 @@ L4 = Device("NVIDIA L4", "sm_89", 58)
 MI300 = Device("AMD Instinct MI300X", "gfx942", 304)
 KEY = Int4Key(8192, 8192)
 SMALL, LARGE = Config("hopper-16x64x128-w1x4-s16", 2), Config("hopper-128x128x128-w2x1-s5", 1)
+GEMMS = {"int4": int4_gemm, "int8": int8_gemm}
+
+
+def random_weights(key, device):
+    """Of the class that the format's public function takes, and their values."""
+    w, values = dense.random_weights(key, device)
+    return {"int4": Int4Weight, "int8": Int8Weight}.get(key.op, type(w)).of(w.data, key), values
 
 
 def environment(device=H100, driver="580"):

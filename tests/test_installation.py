@@ -12,9 +12,10 @@ SERVE = """
 import sys, torch, gemmtune.kernels
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels import int4_gemm, load_table, quantize_int4
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.tuner.search import history
 assert gemmtune.kernels.__file__.startswith(sys.argv[1])
-assert history.read() and all(each.source_hash() for each in catalog.instances("int4").values())
+assert history.read() and all(each.source_hash() for each in catalog.instances(Int4Key(64, 128)).values())
 load_table("table.json")
 x = torch.randn(128, 256, device="cuda" if torch.cuda.is_available() else "cpu").half()
 w = quantize_int4(x)

@@ -22,6 +22,6 @@ def test_every_shipped_row_is_current_and_served_by_default():
 
 
 def test_the_history_names_only_instances_that_exist():
-    named = {(each.problem.key.op, each.config.instance) for each in history.read()}
+    named = {(each.problem.key, each.config.instance) for each in history.read()}
     assert len(named) > 100
-    assert [name for op, name in named if name not in catalog.instances(op)] == []
+    assert [name for key, name in named if name not in catalog.instances(key)] == []

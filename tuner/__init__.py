@@ -1,18 +1,8 @@
-"""Finds the fastest config for each problem, and stores the evidence."""
+"""Finds the fastest config for each problem, and stores the evidence.
 
-from typing import TYPE_CHECKING
+The names in __init__.pyi load on first use, so that the command line starts without torch.
+"""
 
-if TYPE_CHECKING:
-    from gemmtune.tuner.tuning.tune import tune
-else:
+import lazy_loader
 
-    def __getattr__(name: str) -> object:
-        """Loads `tune` on first use, so that the command line starts without torch."""
-        if name != "tune":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from gemmtune.tuner.tuning.tune import tune
-
-        return tune
-
-
-__all__ = ["tune"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

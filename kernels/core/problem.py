@@ -22,7 +22,8 @@ class Key(ABC):
     keyword-only, which keeps it out of files and messages until it is set.
     """
 
-    op: ClassVar[str]
+    op: ClassVar[str]  # the name that users type, and that is stored
+    operation: ClassVar[str]  # its folder in ops/, and its module among the tuner's workloads
     n: int
     k: int
 

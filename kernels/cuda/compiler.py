@@ -10,16 +10,45 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock
+
 from gemmtune.kernels.core.errors import CompileError
 from gemmtune.kernels.core.files import write_atomically
+from gemmtune.kernels.core.problem import Device
+from gemmtune.kernels.core.weight_format import CudaType
 
-INCLUDE_PATH = (Path(__file__).with_name("include"), Path(__file__).parent.parent / "ops")
-INSTANCE_HEADER = "instance.cuh"
+INCLUDE_PATH = (Path(__file__).with_name("include"), Path(__file__).parent.parent)
+INSTANCE_HEADER, COMPONENTS_HEADER = "instance.cuh", "components.cuh"
+
+
+class Components(NamedTuple):
+    """The types that an operation gives a main loop, which finds them in components.cuh."""
+
+    decoder: CudaType  # of the weights
+    mma: CudaType
+    epilogue: CudaType  # a template of the decoder's COLUMN_GAP
+    visitor: CudaType  # a template; single_problem.cuh is the simplest
+
+    def header(self) -> str:
+        includes = "".join(f'#include "{each.header.name}"\n' for each in self)
+        return f"""#pragma once
+{includes}
+using Decoder = {self.decoder.name};
+using Mma = {self.mma.name};
+using Epilogue = {self.epilogue.name}<Decoder::COLUMN_GAP>;
+template <typename... Parts>
+using ProblemVisitor = {self.visitor.name}<Parts...>;
+"""
 
 
 class Source(NamedTuple):
     path: Path
-    headers: Path | None = None  # a folder to search before the include path
+    components: Components | None = None
+
+
+def included(name: str, header: str) -> CudaType:
+    """A type from one of the shared headers."""
+    return CudaType(name, INCLUDE_PATH[0] / header)
 
 
 @functools.cache
@@ -35,10 +64,29 @@ def version() -> str | None:
 
 
 @functools.cache
+def target(device: Device) -> str | None:
+    """What to compile for: a cubin runs on later GPUs of its major version, so NVRTC need not know this very one."""
+    if not device.capability or version() is None:
+        return None
+    major, minor = divmod(device.capability, 10)
+    known = [each for each in _supported_capabilities() if each // 10 == major and each % 10 <= minor]
+    return f"sm_{max(known)}" + "a" * (device.capability == 90) if known else None
+
+
+def _supported_capabilities() -> list[int]:
+    from cuda.bindings import nvrtc
+
+    return list(nvrtc.nvrtcGetSupportedArchs()[1])
+
+
+@functools.cache
 def sources(source: Source) -> Mapping[str, str]:
     """The text of a file and of all that it may include, by name, itself first."""
-    folders = (source.headers or source.path.parent, *INCLUDE_PATH)
+    folders = (source.path.parent, *INCLUDE_PATH)
     texts = {source.path.name: source.path.read_text()}
+    if source.components:
+        texts[COMPONENTS_HEADER] = source.components.header()
+        texts |= {each.header.name: each.header.read_text() for each in source.components}
     unread = list(texts.values())
     while unread:
         for name in re.findall(r'^#include "(.+?)"', unread.pop(), re.MULTILINE):
@@ -64,13 +112,17 @@ def build(source: Source, instance_header: str, arch: str) -> bytes:
     cached = folder / f"{digest[:32]}.cubin"
     with contextlib.suppress(OSError):
         return cached.read_bytes()
-    cubin, log = _run_nvrtc(texts, options)
-    if defect := find_defect(log):
-        raise CompileError(defect)
-    with contextlib.suppress(OSError):  # A cache that cannot be written costs time only.
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(cached, cubin)
-    return cubin
+    with contextlib.ExitStack() as lock:
+        with contextlib.suppress(OSError):  # A cache that cannot be written costs time only.
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.enter_context(FileLock(cached.with_suffix(".lock")))  # A model's ranks all want the same kernels.
+            return cached.read_bytes()
+        cubin, log = _run_nvrtc(texts, options)
+        if defect := find_defect(log):
+            raise CompileError(defect)
+        with contextlib.suppress(OSError):
+            write_atomically(cached, cubin)
+        return cubin
 
 
 def find_defect(log: str) -> str | None:

@@ -23,6 +23,13 @@ def find_device(name: str | torch.device | None) -> torch.device:
         return torch.device("cpu")
     if int(parts[1] or 0) >= torch.cuda.device_count():
         raise InputError(f"there is no device {name}: torch sees {torch.cuda.device_count()} GPUs")
+    try:
+        torch.cuda.init()  # The count came from NVML, which works under any driver.
+    except RuntimeError as error:
+        raise InputError(
+            f"torch {torch.__version__} cannot use the GPU: {str(error).partition('. ')[0].splitlines()[0]}. "
+            "Update the driver (CUDA 13 needs 580), install a torch that was built for yours, or use the device cpu"
+        ) from None
     return torch.device("cuda", int(parts[1] or torch.cuda.current_device()))
 
 

@@ -24,10 +24,14 @@ def resident_blocks(device: Device, warps: int, registers: int, shared: int) -> 
     return min(by_registers, shared_bytes(device) // (shared + _RESERVED_BYTES))
 
 
-@functools.cache
 def cluster_slots(device: Device, resident: int, cluster: int) -> int:
     """About how many blocks run at once in clusters of this size."""
     if cluster <= 2:
         return resident * device.sm_count
-    clusters = sum(size * resident // cluster for size in _H100_GPC_SIZES)
+    clusters = _h100_clusters(resident, cluster)
     return max(1, clusters * device.sm_count // _H100_SMS) * cluster
+
+
+@functools.cache
+def _h100_clusters(resident: int, cluster: int) -> int:
+    return sum(size * resident // cluster for size in _H100_GPC_SIZES)

@@ -2,32 +2,41 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from typing import Any
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.keys.ck import CkKey
 from gemmtune.kernels.core.problem import Config, Device, Key, Problem
-from gemmtune.kernels.families.instance import Family, Footprint, Instance
+from gemmtune.kernels.families.instance import Family, Footprint, Instance, Kernels, ParameterSpace, TiledInstance
 
 SMALL_BLOCK_M, MAX_SMALL_BLOCKS = 64, 8
 
 
+@functools.lru_cache(maxsize=4096)
+def kernels(key: Key) -> Kernels:
+    """Each operation's folder declares them."""
+    if key.op == CkKey.op:
+        raise InputError("gemmtune does not run Composable Kernel's instances itself; use `gemmtune ck`")
+    found: Kernels = import_module(f"gemmtune.kernels.ops.{key.operation}.kernels").kernels(key)
+    return found
+
+
 def instances(key: Key) -> Mapping[str, Instance[Any]]:
-    return _instances(key if isinstance(key, str) else key.op)
+    """Every instance of the key's operation and weight format, by name, whatever it runs on."""
+    return kernels(key).instances
 
 
-@functools.cache
-def _instances(op: str) -> Mapping[str, Instance[Any]]:
-    """Every instance of an operation by name, whatever it runs on."""
-    return {instance.name: instance for family in registry.operation(op).families for instance in family.instances()}
+@functools.lru_cache(maxsize=4096)
+def families(key: Key, device: Device) -> Mapping[str, Family]:
+    return {family.name: family for family in kernels(key).families if family.runs_on(device)}
 
 
-@functools.cache
-def families(key: Key, device: Device) -> Mapping[str, Family[Any]]:
-    op = key if isinstance(key, str) else key.op
-    return {family.name: family for family in registry.operation(op).families if family.runs_on(device)}
+def parameter_space(key: Key, device: Device) -> ParameterSpace | None:
+    """Where there is one, a search samples it, and lists neither competitors nor candidates."""
+    return next(filter(None, (family.space(key) for family in families(key, device).values())), None)
 
 
 def source_hash(key: Key, config: Config) -> str:
@@ -48,35 +57,35 @@ def why_not(config: Config, key: Key, device: Device) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def competitors(key: Key, device: Device, family: str | None = None) -> list[Instance[Any]]:
-    """The instances that can run `key`: those of `family`, or else of the best tier that the device has."""
+    """The instances that can run `key`: those of `family`, or else of the best tier that has any."""
     present = families(key, device)
     if family is not None and family not in present:
         raise InputError(f"{device.name} has no family {family!r}; choose from {', '.join(present)}")
-    tier = min(each.tier for each in present.values())
-    names = {family} if family else {each.name for each in present.values() if each.tier == tier}
-    return [each for each in instances(key).values() if each.family in names and not each.why_not(key, device)]
+    names = [family] if family else present
+    able = [each for each in instances(key).values() if each.family in names and not each.why_not(key, device)]
+    tier = min((present[each.family].tier for each in able), default=None)
+    return [each for each in able if present[each.family].tier == tier]
 
 
-@functools.lru_cache(maxsize=128)  # The search and the fallback rule ask for the same ones.
-def candidates(problem: Problem[Key], device: Device, family: str | None = None) -> Mapping[Config, Footprint]:
+@functools.lru_cache(maxsize=128)  # The search and the fallback ask for the same ones.
+def candidates(problem: Problem[Key], device: Device, family: str | None = None) -> Mapping[Config, Footprint | None]:
     """Every distinct valid config, less the M tiles that plainly cannot win."""
-    available = competitors(problem.key, device, family)
-    block_ms = {(each.family, each.block_m) for each in available}
-    wanted = {(name, block_m) for name, block_m in block_ms if _may_win(problem, name, block_m, block_ms)}
-    found: dict[Config, Footprint] = {}
-    for instance in available:
-        if (instance.family, instance.block_m) in wanted:
-            # KBatch is an upper limit, so several values may give the same launch. Keep the smallest.
-            distinct = {instance.footprint(problem, kbatch, device): kbatch for kbatch in reversed(instance.kbatches)}
-            found |= {Config(instance.name, kbatch): footprint for footprint, kbatch in distinct.items()}
+    found: dict[Config, Footprint | None] = {}
+    for instance in _with_useful_tiles(problem, competitors(problem.key, device, family)):
+        name, kbatches = instance.name, instance.kbatches[::-1]
+        pairs = zip(kbatches, instance.footprints(problem, kbatches, device), strict=True)
+        # KBatch is an upper limit, so several values may give the same launch. Keep the smallest.
+        for kbatch, footprint in {pair[1] or pair[0]: pair for pair in pairs}.values():
+            found[Config(name, kbatch)] = footprint
     return found
 
 
-def _may_win(problem: Problem[Key], family: str, block_m: int, block_ms: set[tuple[str, int]]) -> bool:
-    blocks = functools.partial(problem.key.m_blocks, problem.m)
-    own = blocks(block_m)
-    only_pads = any(name == family and other < block_m and blocks(other) == own for name, other in block_ms)
-    return not only_pads and (block_m >= SMALL_BLOCK_M or own <= MAX_SMALL_BLOCKS * problem.key.products(problem.m))
+def _with_useful_tiles(problem: Problem[Key], available: Sequence[Instance[Any]]) -> list[Instance[Any]]:
+    tiles = {(each.family, each.block_m) for each in available if isinstance(each, TiledInstance)}
+    smallest = {(name, problem.key.m_blocks(problem.m, rows)): rows for name, rows in sorted(tiles, reverse=True)}
+    few = MAX_SMALL_BLOCKS * problem.key.products(problem.m)
+    useful = {(name, rows) for (name, blocks), rows in smallest.items() if rows >= SMALL_BLOCK_M or blocks <= few}
+    return [each for each in available if not isinstance(each, TiledInstance) or (each.family, each.block_m) in useful]
 
 
 def compile_pool() -> ThreadPoolExecutor:

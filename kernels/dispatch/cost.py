@@ -1,6 +1,7 @@
 """A cost model: roughly how long a config takes, from its footprint alone."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,7 @@ class Launches(NamedTuple):
     block_k: Array
     stages: Array
     warps: Array
-    teams: Array
+    k_slices: Array
     resident: Array
     slots: Array
     blocks: Array
@@ -39,9 +40,14 @@ class Launches(NamedTuple):
     synchronous: Array
 
     @staticmethod
-    def row(problem: Problem[Key], device: Device, footprint: Footprint) -> tuple[int, ...]:
+    def row(problem: Problem[Key], device: Device, footprint: Sequence[int]) -> tuple[int, ...]:
         key = problem.key
         return (key.rows(problem.m), key.n, key.k, key.traffic_bytes(problem.m), device.sm_count, *footprint)
+
+    @classmethod
+    def of(cls, problem: Problem[Key], device: Device, footprints: Sequence[Footprint]) -> "Launches":
+        shared = cls.row(problem, device, ())
+        return cls.stack([shared + each for each in footprints])
 
     @classmethod
     def stack(cls, rows: list[tuple[int, ...]]) -> "Launches":
@@ -96,13 +102,13 @@ class CostModel:
                 at.traffic_bytes / 1e6 * self.megabyte,
                 at.stacked * steps * width * tile * busy**self.power,
                 at.waves * steps * width / np.ceil(at.warps / 4) * lone_tile,
-                at.waves * at.depth / at.block_k / np.maximum(at.stages - at.teams, 1) * self.latency,
+                at.waves * at.depth / at.block_k / np.maximum(at.stages - at.k_slices, 1) * self.latency,
             ]
         )
 
     def time_us(self, at: Launches) -> Array:
         outputs = np.minimum(at.block_m, at.m) * at.block_n / 1e3
-        summands = at.parts * at.teams
+        summands = at.parts * at.k_slices
         summing = self.split + self.split_tile * outputs + self.split_part * summands
         in_cluster = (1 - at.persistent) * (summands > 1) * summing
         in_memory = at.persistent * (at.parts > 1) * (self.handover + self.handover_tile * outputs * at.parts)

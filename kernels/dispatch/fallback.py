@@ -1,11 +1,11 @@
 """The rule for problems that no table holds: take what the cost model expects to be fastest."""
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
 from gemmtune.kernels.core.buckets import bucket_above
-from gemmtune.kernels.core.keys import registry
 from gemmtune.kernels.core.problem import Config, Device, Key, Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.dispatch.cost import CostModel, Launches
@@ -20,9 +20,15 @@ def fallbacks(problem: Problem[Key], device: Device, family: str | None = None) 
 
     M is rounded up to a bucket, which bounds the instances that a server can come to need.
     """
-    if family is None and (default := registry.operation(problem.key.op).default):
+    if family is None and (default := catalog.kernels(problem.key).default):
         return (default,)
     return _ranked(Problem(problem.key, min(bucket_above(problem.m), problem.key.buckets[-1])), device, family)
+
+
+def last_resorts(problem: Problem[Key], device: Device) -> Iterator[Config]:
+    """For when none of those works: each family's own guesses, the best tier first."""
+    for family in sorted(catalog.families(problem.key, device).values(), key=lambda family: family.tier):
+        yield from fallbacks(problem, device, family.name)
 
 
 def forget() -> None:
@@ -34,9 +40,9 @@ def forget() -> None:
 @functools.lru_cache(maxsize=1 << 14)
 def _ranked(problem: Problem[Key], device: Device, family: str | None) -> tuple[Config, ...]:
     space = catalog.candidates(problem, device, family)
-    times = _model().time_us(Launches.stack([Launches.row(problem, device, each) for each in space.values()]))
-    configs = list(space)
+    modelled = [(config, footprint) for config, footprint in space.items() if footprint]
+    times = _model().time_us(Launches.of(problem, device, [footprint for _, footprint in modelled]))
     best: dict[str, Config] = {}
-    for index in np.argsort(times, kind="stable"):
-        best.setdefault(configs[index].instance, configs[index])
+    for config in (*(modelled[index][0] for index in np.argsort(times, kind="stable").tolist()), *space):
+        best.setdefault(config.instance, config)
     return tuple(best.values())[:CHOICES]

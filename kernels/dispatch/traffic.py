@@ -3,6 +3,7 @@
 import atexit
 import collections
 import csv
+import functools
 import io
 import multiprocessing.util
 import os
@@ -18,6 +19,11 @@ from gemmtune.kernels.families.instance import Launch
 
 FLUSH_INTERVAL_S = 60
 COLUMNS = ("op", "n", "k", "fields", "m", "count", "misses", "captured")
+
+
+@functools.cache
+def recorder(path: str) -> "Recorder":
+    return Recorder(Path(path))
 
 
 class Recorder:

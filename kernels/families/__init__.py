@@ -1,1 +1,1 @@
-"""The kernel families that operations share. Each operation says how its operands reach them."""
+"""One folder for each main loop, with its instances."""

@@ -1,43 +1,47 @@
-"""The seam between an operation and the CUDA main loops: the host's half of its operation.cuh."""
+"""The seam between an operation and the CUDA main loops."""
 
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 import torch
 
+from gemmtune.kernels import formats
+from gemmtune.kernels.core.keys.dense import TILE_K, TILE_N, DenseKey
 from gemmtune.kernels.core.problem import Problem
-from gemmtune.kernels.families.instance import K, Launch
+from gemmtune.kernels.core.weight_format import CudaType
+from gemmtune.kernels.cuda.compiler import Components, included
+from gemmtune.kernels.cuda.launch_spec import Int64, Pointer, Struct, Value
+from gemmtune.kernels.families.instance import K, Operands
+from gemmtune.kernels.families.strides import Layout
 
-TILE_N = 64
 PLAIN_ROW_BYTES = 128
+PLAIN_DECODER = CudaType("PlainDecoder", Path(formats.__file__).with_name("plain") / "decoder.cuh")
 
 
 class Matrix(NamedTuple):
-    """Contiguous lines that each start on 16 bytes."""
+    """An operand as contiguous lines that each start on 16 bytes."""
 
-    address: int
+    operand: int
     stride_bytes: int
     line_bytes: int
     lines: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Matrix":
+    def of(cls, operand: int, tensor: torch.Tensor) -> "Matrix":
         """A tensor's last two axes."""
         size = tensor.element_size()
-        return cls(tensor.data_ptr(), tensor.stride(-2) * size, tensor.shape[-1] * size, tensor.shape[-2])
+        return cls(operand, tensor.stride(-2) * size, tensor.shape[-1] * size, tensor.shape[-2])
 
-    def packed(self) -> bytes:
-        """As panel.cuh declares it."""
-        return struct.pack("Qqqi4x", *self)
+    def struct(self) -> Struct:
+        """As shared_tile.cuh declares it."""
+        sizes = {"stride": Int64(self.stride_bytes), "line_bytes": Int64(self.line_bytes)}
+        return {"values": Pointer(self.operand), **sizes, "lines": self.lines}
 
 
-@dataclass(frozen=True)
-class Tile:
-    """One tile of weights, which is 64 output columns wide."""
+class WeightTile(NamedTuple):
+    """64 output columns of weights, as a main loop copies them."""
 
     depth: int  # the values of K
     size: int  # in bytes
@@ -45,45 +49,56 @@ class Tile:
     registers: int = 0  # what further scales and zero points add for each thread
 
     @classmethod
-    def plain(cls, bits: int) -> "Tile":
-        """Of weights that are not packed, and activations of the same type."""
+    def plain(cls, bits: int) -> "WeightTile":
+        """For activations of the same type."""
         return cls(PLAIN_ROW_BYTES * 8 // bits, TILE_N * PLAIN_ROW_BYTES, PLAIN_ROW_BYTES)
 
+    @classmethod
+    def packed(cls, key: DenseKey) -> "WeightTile":
+        return cls(TILE_K, key.tile_bytes, TILE_K * 2, registers=3 * key.tile_groups * (1 + key.zero_points) - 3)
 
-@dataclass(frozen=True)
-class Kernel:
-    """A loaded instance, with its grid for one problem."""
+
+class MainLoop(NamedTuple):
+    """What an argument depends on in the instance that takes it."""
 
     block_m: int
     block_k: int
-    alignment: int  # of the structs that hold `Activations`
-    activations: Callable[[Matrix], bytes]
-    schedule: bytes
-    # call(pack, *values) launches with the argument pack(*values), or pack(*values, scratch's address) if it needs any.
-    call: Callable[..., None]
+    activations: Callable[[Matrix], Value | Struct]  # the family's `Activations`
 
 
 class Binding(ABC, Generic[K]):
-    folder: ClassVar[Path]  # holds operation.cuh
-    several_products: ClassVar[bool] = False
-    # What a thread needs beyond int4's registers.
-    registers: ClassVar[int] = 0
-    registers_a_tile: ClassVar[int] = 0
+    decoder: CudaType
+    epilogue = included("BiasEpilogue", "bias_epilogue.cuh")
+    visitor = included("SingleProblem", "single_problem.cuh")
+    mmas: Mapping[str, CudaType] = {
+        "ampere": included("HalfMma", "half_mma.cuh"),
+        "hopper": included("HalfWgmma", "half_wgmma.cuh"),
+    }
+    several_problems = False
+    registers = registers_a_tile = 0  # what a thread needs beyond dense int4's
+
+    def components(self, family: str) -> Components:
+        return Components(self.decoder, self.mmas[family], self.epilogue, self.visitor)
 
     @abstractmethod
-    def tile(self, key: K) -> Tile: ...
+    def tile(self, key: K) -> WeightTile: ...
 
     @abstractmethod
     def constants(self, key: K) -> Mapping[str, int]:
-        """The macros that operation.cuh and its headers read."""
+        """The macros that the components read."""
 
-    def notes_bytes(self, key: K) -> int:
-        """The shared memory in which a block notes where each product lies."""
+    def visitor_bytes(self, key: K) -> int:
+        """The shared memory that the problem visitor needs."""
         return 0
 
-    def most_m_blocks(self, problem: Problem[K], block_m: int) -> int:
-        """However the rows fall among the products."""
+    def max_m_blocks(self, problem: Problem[K], block_m: int) -> int:
+        """However the rows fall among the problems."""
         return problem.key.m_blocks(problem.m, block_m)
 
     @abstractmethod
-    def launch(self, problem: Problem[K], kernel: Kernel) -> Launch: ...
+    def layouts(self, key: K) -> Sequence[Layout | None]:
+        """Of the inputs."""
+
+    @abstractmethod
+    def argument(self, problem: Problem[K], operands: Operands, loop: MainLoop) -> Struct:
+        """The members of the problem visitor, but for the last, which is the scheduler."""

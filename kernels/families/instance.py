@@ -3,31 +3,31 @@
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-from gemmtune.kernels.core.problem import Device, Key, Problem, ceil_div
+from gemmtune.kernels.core.problem import Config, Device, Key, Problem, ceil_div
 
 if TYPE_CHECKING:
     import torch
 
 K = TypeVar("K", bound=Key)
-
-# Runs one config on one problem. The operation defines the arguments.
-Launch = Callable[..., None]
+ParamValue = int | float | str | bool | None
+Operands = Sequence[Any]  # a call's tensors: its inputs, some of which may be None, and then its outputs
+Launch = Callable[..., None]  # takes operands of the shapes, strides and alignment that it was bound to
 
 
 class Footprint(NamedTuple):
-    """How a config lays a problem over a device. The ranker and the fallback rule see configs only through this."""
+    """How a config lays a problem over a device, for the cost model."""
 
     block_m: int
     block_n: int
     block_k: int
     stages: int
     warps: int
-    teams: int  # groups of warps in a block that take turns along K
+    k_slices: int  # groups of warps in a block that take turns along K
     resident: int  # blocks that fit on an SM at once
     slots: int  # blocks that the whole device runs at once
     blocks: int
@@ -38,30 +38,25 @@ class Footprint(NamedTuple):
     synchronous: bool = True  # whether a warp waits for its own multiplications
 
 
-@dataclass(frozen=True)
 class Instance(ABC, Generic[K]):
-    """One kernel of a family, with its tile."""
+    """One kernel of a family. With a KBatch, it makes a config."""
 
     family: ClassVar[str]
-    block_m: int
-    block_n: int
-    block_k: int
-
-    @property
-    def name(self) -> str:
-        """Stable and readable; tables and databases refer to the instance by it."""
-        return f"{self.family}-{self.block_m}x{self.block_n}x{self.block_k}"
-
-    @property
-    def params(self) -> dict[str, int | str | bool]:
-        """What tells it from the operation's other instances, by name. A search sees these and KBatch."""
-        own = {name: value for name in self.__match_args__ if isinstance(value := getattr(self, name), int)}
-        return {"family": self.family, **own}
 
     @property
     @abstractmethod
+    def name(self) -> str:
+        """Stable and readable; tables and databases refer to the instance by it."""
+
+    @property
+    def params(self) -> dict[str, ParamValue]:
+        """What tells it from the operation's other instances, by name. A search sees these and KBatch."""
+        return {"family": self.family}
+
+    @property
     def kbatches(self) -> Sequence[int]:
-        """The KBatch values worth searching, ascending. Every value from 1 to the last is legal."""
+        """Those worth searching, ascending. Every value from 1 to the last is legal."""
+        return (1,)
 
     @abstractmethod
     def source_hash(self) -> str:
@@ -71,16 +66,49 @@ class Instance(ABC, Generic[K]):
         """Why this cannot run `key`, if so. An instance that can run a key does so at every M."""
         return None
 
-    @abstractmethod
-    def footprint(self, problem: Problem[K], kbatch: int, device: Device) -> Footprint: ...
+    def footprints(self, problem: Problem[K], kbatches: Sequence[int], device: Device) -> Iterable[Footprint | None]:
+        """One for each KBatch, since they share most of the work. None where the cost model does not apply."""
+        return [None] * len(kbatches)
 
-    def plain_footprint(self, problem: Problem[K], kbatch: int, device: Device, stages: int, warps: int) -> Footprint:
-        """The footprint of one block for each tile and part of K."""
+    def footprint(self, problem: Problem[K], kbatch: int, device: Device) -> Footprint | None:
+        (only,) = self.footprints(problem, [kbatch], device)
+        return only
+
+    def compile(self, key: K, device: Device) -> None:
+        """Fills the compile cache. Safe in any thread, and needs no GPU."""
+
+    def load(self, problem: Problem[K], kbatch: int, device: "torch.device") -> None:
+        """Does ahead of time whatever would stall a first call."""
+
+    @abstractmethod
+    def bind(self, problem: Problem[K], kbatch: int, operands: Operands) -> Launch:
+        """Raises CompileError if it cannot run after all."""
+
+
+@dataclass(frozen=True, eq=False)
+class TiledInstance(Instance[K]):
+    """Its fields that hold numbers are its parameters."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}-{self.block_m}x{self.block_n}x{self.block_k}"
+
+    @property
+    def params(self) -> dict[str, ParamValue]:
+        values = ((name, getattr(self, name)) for name in self.__match_args__)
+        return super().params | {name: value for name, value in values if isinstance(value, int)}
+
+    def split_k_footprint(self, problem: Problem[K], kbatch: int, device: Device, stages: int, warps: int) -> Footprint:
+        """Of one block for each tile and part of K."""
         steps = ceil_div(problem.key.k, self.block_k)
         parts = min(kbatch, steps)
         return Footprint(
             *(self.block_m, self.block_n, self.block_k, stages, warps),
-            teams=1,
+            k_slices=1,
             resident=1,
             slots=device.sm_count,
             blocks=problem.key.m_blocks(problem.m, self.block_m) * ceil_div(problem.key.n, self.block_n) * parts,
@@ -90,20 +118,38 @@ class Instance(ABC, Generic[K]):
             persistent=False,
         )
 
-    def compile(self, key: K, device: Device) -> None:
-        """Fills the compile cache. Safe in any thread, and needs no GPU."""
 
-    @abstractmethod
-    def bind(self, problem: Problem[K], kbatch: int, device: "torch.device") -> Launch: ...
+class ParameterSpace(Protocol):
+    """The configs of one key, where they are too many to list."""
+
+    @property
+    def choices(self) -> Mapping[str, Sequence[ParamValue]]:
+        """Each parameter's values, `kbatch` included if there is one."""
+
+    def config(self, params: Mapping[str, ParamValue]) -> Config | None:
+        """None for a combination that is not valid."""
 
 
 @dataclass(frozen=True)
-class Family(Generic[K]):
+class Family:
     name: str
-    # Of the families that run on a device, those of the lowest tier compete; the others are last resorts.
+    # Of the families that can run a key, those of the lowest tier compete; the others are last resorts.
     tier: int
     runs_on: Callable[[Device], bool]
-    instances: Callable[[], Iterable[Instance[K]]]
+    instances: Callable[[], Iterable[Instance[Any]]]
+    space: Callable[[Any], ParameterSpace | None] = lambda key: None  # a key's, to be sampled in place of `instances`
+
+
+class Kernels:
+    """An operation's families, for one weight format."""
+
+    def __init__(self, *families: Family, default: Config | None = None) -> None:
+        """`default` serves what no table holds, in place of the cost model's choice."""
+        self.families, self.default = families, default
+
+    @functools.cached_property
+    def instances(self) -> Mapping[str, Instance[Any]]:
+        return {instance.name: instance for family in self.families for instance in family.instances()}
 
 
 @functools.cache

@@ -1,45 +1,42 @@
 """What the two CUDA C++ families share: compiling an instance, scheduling it and launching it."""
 
 import functools
-import struct
 from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 
+from gemmtune.kernels.core.keys.dense import TILE_N
 from gemmtune.kernels.core.problem import Device, Key, Problem, ceil_div
-from gemmtune.kernels.cuda import compiler
-from gemmtune.kernels.cuda.devices import allocator, describe
-from gemmtune.kernels.cuda.schedule import ClusterSchedule, StreamSchedule
-from gemmtune.kernels.families.binding import TILE_N, Binding, Kernel, Matrix
-from gemmtune.kernels.families.instance import Footprint, Instance, K, Launch
+from gemmtune.kernels.cuda import compiler, devices
+from gemmtune.kernels.cuda.launch_spec import Argument, LaunchSpec, Struct, Value
+from gemmtune.kernels.cuda.scheduler import FLAG_BYTES, Scheduler, StreamKScheduler, StreamKSplit
+from gemmtune.kernels.families.binding import Binding, MainLoop, Matrix
+from gemmtune.kernels.families.instance import Footprint, K, Launch, Operands, TiledInstance
+from gemmtune.kernels.families.strides import with_layouts
+
+ENTRY = "gemm"
 
 
-class Grid(NamedTuple):
-    blocks: tuple[int, int]
-    cluster: int
-    scratch_bytes: int
-    schedule: StreamSchedule | ClusterSchedule
-    footprint: Footprint
-
-
-@dataclass(frozen=True)
-class NvrtcInstance(Instance[K]):
-    alignment: ClassVar[int]  # of the family's `Activations`
+@dataclass(frozen=True, eq=False)
+class NvrtcInstance(TiledInstance[K]):
+    synchronous: ClassVar[bool]  # whether a warp waits for its own multiplications
     binding: Binding[K] = field(repr=False)
-    groups: int  # of four warps, side by side along N
+    warpgroups: int  # side by side along N
     stages: int
 
     @property
-    def strips(self) -> int:
-        """The weight tiles that each group of four warps multiplies."""
-        return self.block_n // TILE_N // self.groups
+    def n_fragments(self) -> int:
+        """The weight tiles that each warpgroup multiplies."""
+        return self.block_n // TILE_N // self.warpgroups
 
     @property
     def source(self) -> compiler.Source:
-        return compiler.Source(Path(__file__).with_name(f"{self.family}.cu"), self.binding.folder)
+        path = Path(__file__).with_name(self.family) / "main_loop.cu"
+        return compiler.Source(path, self.binding.components(self.family))
 
     @property
     @abstractmethod
@@ -54,21 +51,21 @@ class NvrtcInstance(Instance[K]):
     def shared_bytes(self, key: K) -> int: ...
 
     @abstractmethod
-    def resident(self, key: K, device: Device) -> int:
+    def occupancy(self, key: K, device: Device) -> int:
         """About how many blocks fit on an SM; 0 if none does. Only speed depends on the estimate."""
 
     @abstractmethod
-    def activations(self, index: int, matrix: Matrix) -> bytes:
-        """The family's `Activations`, for the GPU of that index."""
+    def activations(self, matrix: Matrix) -> Value | Struct:
+        """The family's `Activations`."""
 
     @property
     def operation_registers(self) -> int:
-        return self.binding.registers + self.strips * self.k_tiles * self.binding.registers_a_tile
+        return self.binding.registers + self.n_fragments * self.k_tiles * self.binding.registers_a_tile
 
     def format_registers(self, key: K) -> int:
-        return self.strips * self.k_tiles * self.binding.tile(key).registers
+        return self.n_fragments * self.k_tiles * self.binding.tile(key).registers
 
-    def ring_bytes(self, key: K) -> int:
+    def pipeline_bytes(self, key: K) -> int:
         tile = self.binding.tile(key)
         return self.stages * self.k_tiles * (self.block_m * tile.token_bytes + self.block_n // TILE_N * tile.size)
 
@@ -77,51 +74,52 @@ class NvrtcInstance(Instance[K]):
             "BLOCK_M": self.block_m,
             "BLOCK_N": self.block_n,
             "BLOCK_K": self.block_k,
-            "STRIPS": self.strips,
+            "N_FRAGMENTS": self.n_fragments,
             "STAGES": self.stages,
             "THREADS": self.threads,
-            "SEVERAL_PRODUCTS": int(self.binding.several_products),
-            "NOTES_BYTES": self.binding.notes_bytes(key),
+            "SEVERAL_PROBLEMS": int(self.binding.several_problems),
+            "VISITOR_BYTES": self.binding.visitor_bytes(key),
             **self.binding.constants(key),
         }
-
-    def grid(self, problem: Problem[K], kbatch: int, device: Device) -> Grid:
-        """The stream-K grid."""
-        resident = self.resident(problem.key, device)
-        slots, warps = resident * device.sm_count, self.groups * 4
-        m_blocks, n_blocks, steps, busy_tiles = self.counts(problem)
-        plan = StreamSchedule.plan(m_blocks, n_blocks, steps, slots, kbatch, self._handover_steps(resident))
-        # Idle tiles come last, so they may be all that is split.
-        busy = plan if busy_tiles > plan.whole_tiles else StreamSchedule.plan(busy_tiles, 1, steps, slots, 1, 0)
-        depth, tiles = busy.longest_steps(slots) * self.block_k, ceil_div(busy_tiles, slots)
-        tile = (self.block_m, self.block_n, self.block_k, self.stages)
-        footprint = Footprint(*tile, warps, 1, resident, slots, busy.blocks(slots), depth, tiles, busy.parts, True)
-        return Grid((plan.blocks(slots), 1), 1, plan.scratch_bytes(self.block_m * self.block_n, warps), plan, footprint)
-
-    def counts(self, problem: Problem[K]) -> tuple[int, int, int, int]:
-        """The grid's blocks along M and N, the steps along K, and the tiles that are expected to have rows."""
-        key, n_blocks = problem.key, ceil_div(problem.key.n, self.block_n)
-        m_blocks, busy = self.binding.most_m_blocks(problem, self.block_m), key.m_blocks(problem.m, self.block_m)
-        return m_blocks, n_blocks, ceil_div(key.k, self.block_k), busy * n_blocks
-
-    def _handover_steps(self, resident: int) -> float:
-        """Posting a partial sum against one step of the main loop, both in microseconds on an H100."""
-        posting = 3 + self.block_m * self.block_n * 4 / 50e3
-        step = self.block_n // TILE_N * self.k_tiles * max(0.17, 0.1 + self.block_m / 500)
-        return posting / (step * resident)
 
     def source_hash(self) -> str:
         return compiler.source_hash(self.source)
 
     def why_not(self, key: K, device: Device) -> str | None:
-        if self.block_k != self.k_tiles * self.binding.tile(key).depth:
-            return "it is for weights of another width"
-        if self.resident(key, device) == 0:
+        if self.occupancy(key, device) == 0:
             return f"it needs {self.shared_bytes(key) // 1024} KB of shared memory, more than {device.arch} has"
         return None
 
-    def footprint(self, problem: Problem[K], kbatch: int, device: Device) -> Footprint:
-        return self.grid(problem, kbatch, device).footprint
+    def scheduler(self, key: K, kbatch: int, device: Device) -> Scheduler:
+        return self._stream_k(key, kbatch, device, self.occupancy(key, device))
+
+    def footprints(self, problem: Problem[K], kbatches: Sequence[int], device: Device) -> Iterator[Footprint]:
+        """Of the stream-K grid."""
+        key, resident = problem.key, self.occupancy(problem.key, device)
+        m_blocks, busy_m_blocks = (
+            self.binding.max_m_blocks(problem, self.block_m),
+            key.m_blocks(problem.m, self.block_m),
+        )
+        n_blocks, steps, _, slots, *costs = self._stream_k(key, 1, device, resident)
+        tile, busy_tiles = (self.block_m, self.block_n, self.block_k, self.stages), busy_m_blocks * n_blocks
+        for kbatch in kbatches:
+            split = StreamKScheduler(n_blocks, steps, kbatch, slots, *costs).split(m_blocks)
+            if busy_tiles <= split.whole_tiles:  # Idle tiles come last, so they may be all that is split.
+                split = StreamKSplit(busy_m_blocks, n_blocks, steps, busy_tiles, 0, steps, 0)
+            work = split.blocks(slots), split.longest_steps(slots) * self.block_k, ceil_div(busy_tiles, slots)
+            yield Footprint(*tile, self.warpgroups * 4, 1, resident, slots, *work, split.parts, True, self.synchronous)
+
+    def _stream_k(self, key: K, kbatch: int, device: Device, resident: int) -> StreamKScheduler:
+        sum_bytes = self.block_m * self.block_n * 4
+        # Posting a partial sum, and one step of the main loop, in microseconds on an H100.
+        posting = 3 + sum_bytes / 50e3
+        step = self.block_n // TILE_N * self.k_tiles * max(0.17, 0.1 + self.block_m / 500)
+        return StreamKScheduler(
+            *(ceil_div(key.n, self.block_n), ceil_div(key.k, self.block_k), kbatch),
+            slots=resident * device.sm_count,
+            handover=posting / (step * resident),
+            partial_bytes=sum_bytes + self.warpgroups * 4 * FLAG_BYTES,
+        )
 
     def compile(self, key: K, device: Device) -> None:
         self.cubin(key, device)
@@ -129,28 +127,37 @@ class NvrtcInstance(Instance[K]):
     def cubin(self, key: K, device: Device) -> bytes:
         return _build(self, key, device)
 
-    def bind(self, problem: Problem[K], kbatch: int, device: torch.device) -> Launch:
+    def load(self, problem: Problem[K], kbatch: int, device: torch.device) -> None:
         from gemmtune.kernels.cuda import driver
 
-        key, target = problem.key, describe(device)
-        blocks, cluster, scratch_bytes, schedule, _ = self.grid(problem, kbatch, target)
-        cubin, new_scratch = self.cubin(key, target), allocator((scratch_bytes,), torch.uint8, device)
-        run = driver.launcher(cubin, device.index, blocks, self.threads, self.shared_bytes(key), cluster)
+        key = problem.key
+        driver.load(self.cubin(key, devices.describe(device)), ENTRY, self.shared_bytes(key), device.index)
 
-        def run_with_scratch(*recipe: object) -> None:
-            scratch = new_scratch()  # Scratch of its own makes a call safe beside any other, in any stream or graph.
-            run(*recipe, scratch.data_ptr())
+    def launch_spec(self, problem: Problem[K], kbatch: int, operands: Operands, device: Device) -> LaunchSpec:
+        """Reads only the operands' sizes and strides, and needs no GPU."""
+        key, m_blocks = problem.key, self.binding.max_m_blocks(problem, self.block_m)
+        scheduler = self.scheduler(key, kbatch, device)
+        visitor = self.binding.argument(problem, operands, MainLoop(self.block_m, self.block_k, self.activations))
+        argument = Argument.of({**visitor, "scheduler": scheduler.grid(m_blocks).fields})
+        cubin = self.cubin(key, device)
+        return LaunchSpec(cubin, ENTRY, self.threads, self.shared_bytes(key), scheduler, m_blocks, argument)
 
-        call, activations = (
-            run_with_scratch if scratch_bytes else run,
-            functools.partial(self.activations, device.index),
-        )
-        numbers = struct.pack(f"{len(schedule)}i", *schedule)
-        kernel = Kernel(self.block_m, self.block_k, self.alignment, activations, numbers, call)
-        return self.binding.launch(problem, kernel)
+    def bind(self, problem: Problem[K], kbatch: int, operands: Operands) -> Launch:
+        from gemmtune.kernels.cuda import driver, launcher
+
+        device, index = devices.describe(operands[0].device), operands[0].device.index
+
+        def bind_arranged(arranged: Operands) -> Launch:
+            spec = self.launch_spec(problem, kbatch, arranged, device)
+            kernel, cluster = (spec.cubin, spec.entry, spec.threads, spec.shared_bytes), spec.grid.cluster
+            if cluster > 1 and (limit := driver.max_cluster(*kernel, index)) < cluster:
+                spec = self.launch_spec(problem, limit, arranged, device)  # KBatch is only an upper limit.
+            return launcher.launcher(spec, index)
+
+        return with_layouts(self.binding.layouts(problem.key), operands, bind_arranged)
 
 
 @functools.lru_cache(maxsize=4096)
 def _build(instance: NvrtcInstance[Any], key: Key, device: Device) -> bytes:
     header = "".join(f"#define {name} {value}\n" for name, value in instance.constants(key, device).items())
-    return compiler.build(instance.source, header, "sm_90a" if device.arch == "sm_90" else device.arch)
+    return compiler.build(instance.source, header, compiler.target(device) or device.arch)

@@ -15,8 +15,7 @@ from gemmtune.kernels.formats.tensors import dtype_name
 from gemmtune.kernels.models import formats
 from gemmtune.kernels.models.codes import Codes, pack_codes
 from gemmtune.kernels.models.layer import PackedLayer
-from gemmtune.kernels.ops.int4.gemm import int4_gemm
-from gemmtune.kernels.ops.int8.gemm import int8_gemm
+from gemmtune.kernels.ops.dense.gemm import int4_gemm, int8_gemm
 
 
 class PackedLinear(PackedLayer):

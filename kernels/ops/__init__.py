@@ -1,1 +1,6 @@
-"""The public functions, one folder for each operation."""
+"""The public functions, one folder for each operation. Importing this registers their custom ops with torch."""
+
+import gemmtune.kernels.ops.batched.gemm
+import gemmtune.kernels.ops.dense.gemm
+import gemmtune.kernels.ops.grouped.gemm
+import gemmtune.kernels.ops.int4x4.gemm  # noqa: F401

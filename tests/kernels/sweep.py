@@ -8,47 +8,54 @@ import sys
 
 import torch
 
-from gemmtune.kernels import Config, batched_gemm, grouped_gemm, int4x4_gemm, pack_int4, pack_int4x4
+from gemmtune.kernels import Config, batched_gemm, grouped_gemm, int4x4_gemm, pack_int4x4
 from gemmtune.kernels.core.keys.batched import BatchedKey
-from gemmtune.kernels.core.keys.dense import GROUP_SIZES
 from gemmtune.kernels.core.keys.grouped import GroupedKey, format_groups, largest_sizes
 from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
 from gemmtune.kernels.core.keys.registry import KEY_TYPES
 from gemmtune.kernels.core.problem import DTYPES
+from gemmtune.kernels.core.weight_format import GROUP_SIZES
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
-from gemmtune.kernels.ops.packed.workload import GEMMS, random_weights
-from tests.samples import assert_product
+from gemmtune.kernels.ops.dense.gemm import dense_gemm
+from tests.samples import GEMMS, assert_product, random_weights
 
-OPS = ("int4", "int8", "grouped", "batched", "int4x4")
+WIDEST = {
+    "int4": {"group_size": 32, "zero_points": True},
+    "int8": {"group_size": 32},
+    "grouped": {"group_size": 32, "zero_points": True, "experts": 70},
+    "grouped-int8": {"group_size": 32, "bits": 8, "experts": 70},
+    "grouped-plain": {"bits": 16, "experts": 70},
+    "batched": {},
+    "int4x4": {},
+}
+OPS = tuple(WIDEST)
+
+
+def widest_key(op):
+    return KEY_TYPES[op.partition("-")[0]](64, 128, **WIDEST[op])
 
 
 def instances_of(op, family, device):
     """Those that can run whatever `draw` makes for them."""
-    target = devices.describe(device)
-    largest = {
-        "int4": [{"group_size": 32, "zero_points": True}],
-        "int8": [{"group_size": 32}],
-        "grouped": [{"group_size": 32, "zero_points": True, "experts": 70}, {"bits": 16, "experts": 70}],
-    }
-    keys = [KEY_TYPES[op](64, 128, **fields) for fields in largest.get(op, [{}])]
-    return list(dict.fromkeys(each for key in keys for each in catalog.competitors(key, target, family)))
+    return catalog.competitors(widest_key(op), devices.describe(device), family)
 
 
 def draw(op, instance, seed, size=3):
     """`size` is the most blocks along M and N. Even seeds give stacked experts, and odd ones a list of groups."""
     chance = random.Random(f"{op} {instance.name} {seed}")
     dtype, group, zero_points = chance.choice(DTYPES), chance.choice(GROUP_SIZES), chance.random() < 0.5
-    is_plain = op == "grouped" and (chance.random() < 0.5 if instance.family == "cpu" else instance.block_k == 64)
-    unit = 1 if is_plain or op == "batched" else 2 if op == "int4x4" else abs(group)
+    block_m, block_n, block_k = (instance.params.get(f"block_{side}", 64) for side in "mnk")
+    unit = 1 if op in ("grouped-plain", "batched") else 2 if op == "int4x4" else abs(group)
 
     def shape():
-        k = chance.randint(1, size * 8 * instance.block_k // unit) * unit
-        return chance.randint(1, size * instance.block_n), k + (group == -1 and unit == 1 and k in GROUP_SIZES)
+        k = chance.randint(1, size * 8 * block_k // unit) * unit
+        return chance.randint(1, size * block_n), k + (group == -1 and unit == 1 and k in GROUP_SIZES)
 
-    if op == "grouped":
-        fields = dtype, group, zero_points, 16 if is_plain else 4
+    if op.startswith("grouped"):
+        fields = dtype, group, zero_points and op == "grouped", widest_key(op).bits
         shapes = [shape() for _ in range(chance.randint(1, 4))]
         if seed % 2:
             key = GroupedKey(*largest_sizes(shapes), *fields, groups=format_groups(shapes))
@@ -63,7 +70,7 @@ def draw(op, instance, seed, size=3):
             else KEY_TYPES[op](*shape(), dtype, group, zero_points and op == "int4")
         )
     config = Config(instance.name, chance.randint(1, instance.kbatches[-1]))
-    return key, chance.randint(1, size * instance.block_m), config
+    return key, chance.randint(1, size * block_m), config
 
 
 class Inputs:
@@ -96,20 +103,19 @@ class Inputs:
 
 def check_packed(key, m, config, make):
     (w, values), x, bias = random_weights(key, make.device), make.values(m, key.k), make.maybe(key.n)
-    y = GEMMS[key.bits](x, w, bias, out=make.out(m, key.n), config=config)
+    y = GEMMS.get(key.op, dense_gemm)(x, w, bias, out=make.out(m, key.n), config=config)
     assert_product(y, x, values, bias)
-    assert torch.equal(GEMMS[key.bits](x, w, bias, config=config), y)
+    assert torch.equal(GEMMS.get(key.op, dense_gemm)(x, w, bias, config=config), y)
 
 
 def grouped_weights(key, make, *shape):
     if key.bits == 16:
         w = make.values(*shape)
         return w, w
-    groups = (*shape[:-1], key.int4(shape[-2:]).row_groups)
-    q, zeros = (torch.randint(16, size, device=make.device, dtype=torch.uint8) for size in (shape, groups))
-    scales = (torch.rand(groups, device=make.device) / 100 + 0.002).to(make.dtype)
-    values = (q.view(*groups, -1).float() - (zeros[..., None] if key.zero_points else 8)) * scales[..., None]
-    return pack_int4(q, scales, zeros if key.zero_points else None), values.flatten(-2)
+    own = key.dense(shape[-2:])
+    ws, values = zip(*(random_weights(own, make.device) for _ in range(torch.Size(shape[:-2]).numel())), strict=True)
+    data = torch.stack([w.data for w in ws]).view(*shape[:-2], *ws[0].data.shape)
+    return PackedWeight.of(data, own), torch.stack(values).view(shape)
 
 
 def added(*tensors):
@@ -191,7 +197,9 @@ def check_all(cases, device):
 
 def cuda_cases(op, device, stride=1, seeds=1, size=3):
     """The seeds run on from one instance to the next, so that a sample of few has every form."""
-    families = [name for name in ("hopper", "ampere") if name in catalog.families(op, devices.describe(device))]
+    families = [
+        name for name in ("hopper", "ampere") if name in catalog.families(widest_key(op), devices.describe(device))
+    ]
     sample = [each for family in families for each in instances_of(op, family, device)[::stride]]
     return [draw(op, each, index * seeds + seed, size) for index, each in enumerate(sample) for seed in range(seeds)]
 

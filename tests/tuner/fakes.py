@@ -39,5 +39,5 @@ class FakeWorker:
 def modelled(problem, config, model=CostModel()):  # noqa: B008
     """An imaginary H100 that obeys the unfitted cost model."""
     device = environment().device
-    footprint = catalog.instances("int4")[config.instance].footprint(problem, config.kbatch, device)
+    footprint = catalog.instances(problem.key)[config.instance].footprint(problem, config.kbatch, device)
     return float(model.time_us(Launches.stack([Launches.row(problem, device, footprint)]))[0])

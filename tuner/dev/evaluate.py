@@ -12,14 +12,13 @@ import torch
 import typer
 
 from gemmtune.kernels.core import table_file
-from gemmtune.kernels.core.keys import registry
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.core.table import Table
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import dispatcher
 from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.cli import display
-from gemmtune.tuner.measure import bench, timer
+from gemmtune.tuner.measure import bench, timer, workloads
 from gemmtune.tuner.measure.local import LocalWorker
 from gemmtune.tuner.search.screening import Screening, Strategy
 from gemmtune.tuner.search.training import trained_ranker
@@ -74,7 +73,7 @@ def nights(preset: str = "qwen2-72b", count: int = 2, keep: Path | None = None) 
 def model(preset: str = "llama-3.1-8b", layers: int = 32) -> None:
     """One decode step's linear layers, with random weights, in one CUDA graph."""
     device, keys = devices.find_device("cuda"), keys_for((), preset, "int4", {})
-    peers = [registry.operation(key.op).peers(key, device) for key in keys]
+    peers = [workloads.peers(key, device) for key in keys]
     names = [name for name in ("gemmtune", "humming", "cublas") if name in peers[0]]
     stacks = {name: [each[name].copy() for _ in range(layers) for each in peers] for name in names}
     dispatchers = {"tuned": dispatcher.current, "fallback": dispatcher.Dispatcher(Table(), Table())}

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmtune.kernels.core.keys import registry
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog, dispatcher
-from gemmtune.tuner.measure import timer
+from gemmtune.tuner.measure import timer, workloads
 from gemmtune.tuner.measure.timer import Batch, Timer
 
 OURS = "gemmtune"
@@ -47,9 +46,9 @@ class Summary:
 
 
 def bench(keys: Sequence[Key], ms: Sequence[int], device: torch.device) -> Iterator[Cell]:
-    watch = timer.for_device(device)
+    clock = timer.for_device(device)
     for key in keys:
-        yield from _bench_key(key, ms, device, watch)
+        yield from _bench_key(key, ms, device, clock)
 
 
 def summarise(cells: Sequence[Cell]) -> list[Summary]:
@@ -63,26 +62,26 @@ def summarise(cells: Sequence[Cell]) -> list[Summary]:
     return summaries
 
 
-def _bench_key(key: Key, ms: Sequence[int], device: torch.device, watch: Timer) -> Iterator[Cell]:
-    peers = registry.operation(key.op).peers(key, device)
-    most_calls = watch.calls_for(Problem(key, ms[0])) * SAMPLE_LENGTH
+def _bench_key(key: Key, ms: Sequence[int], device: torch.device, clock: Timer) -> Iterator[Cell]:
+    peers = workloads.peers(key, device)
+    most_calls = clock.calls_for(Problem(key, ms[0])) * SAMPLE_LENGTH
     copies = {
-        name: [peer.copy() for _ in range(timer.copies_needed(watch, peer.weight_bytes, most_calls))]
+        name: [peer.copy() for _ in range(timer.copies_needed(clock, peer.weight_bytes, most_calls))]
         for name, peer in peers.items()
     }
     with catalog.compile_pool() as pool:  # A first call may compile for seconds.
         firsts = [(for_m, m) for m in ms for name, peer in peers.items() if m in peer.ms for for_m in copies[name][0]]
-        list(pool.map(functools.partial(_call_once, where=device), *zip(*firsts, strict=True)))
+        list(pool.map(functools.partial(_call_once, device=device), *zip(*firsts, strict=True)))
     for m in ms:
         problem = Problem(key, m)
         arms: list[tuple[str, Batch]] = []
         for name in (name for name, peer in peers.items() if m in peer.ms):
             for variant in zip(*copies[name], strict=True):
-                turns = timer.turns(variant, watch.calls_for(problem) * SAMPLE_LENGTH)
+                turns = timer.turns(variant, clock.calls_for(problem) * SAMPLE_LENGTH)
                 calls = [for_m(m, turn) for for_m, turn in turns]
                 calls[0]()
                 arms.append((name, calls))
-        samples = timer.interleave(watch, [batch for _, batch in arms], ROUNDS)
+        samples = timer.interleave(clock, [batch for _, batch in arms], ROUNDS)
         host = _host_times([batch[0] for _, batch in arms], device) if m == ms[0] and device.type == "cuda" else []
         names = [name for name, _ in arms]
         config = dispatcher.current.resolve(problem, devices.describe(device))

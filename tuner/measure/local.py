@@ -17,17 +17,20 @@ from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog
-from gemmtune.kernels.ops.workload import Call, Case, Workload
-from gemmtune.tuner.measure import timer, verification
+from gemmtune.tuner.measure import timer, verification, workloads
 from gemmtune.tuner.measure.timer import Batch
 from gemmtune.tuner.measure.worker import Verdict
+from gemmtune.tuner.measure.workload import Call, Case, Workload
 
 SCREEN_SAMPLES, RACE_ROUNDS = 2, 8
-BUSY_BASELINE = 1.25  # A round whose baseline takes this many times its median had company on the device.
+BUSY_BASELINE = 1.25  # A round whose baseline takes this many times its median shared the device.
 
 
 class LocalWorker:
-    def __init__(self, device: torch.device | None = None) -> None:
+    def __init__(self, device: torch.device | None = None, key_types: Iterable[type[Key]] = ()) -> None:
+        """`key_types` are those that the parent process has registered."""
+        for key_type in key_types:
+            registry.register(key_type)
         device = devices.find_device(device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -93,7 +96,7 @@ class LocalWorker:
     def _bind(self, problem: Problem[Key], config: Config, case: Case) -> Call:
         self.prepare(problem.key, [config])
         self._builds[config.instance, problem.key].result()
-        return case.direct(catalog.instances(problem.key)[config.instance].bind(problem, config.kbatch, self._device))
+        return case.direct(config)
 
     def _check(self, problem: Problem[Key], config: Config, stage: Stage, workload: Workload) -> Measurement:
         blank = Measurement(problem, config, catalog.source_hash(problem.key, config), stage)
@@ -128,17 +131,17 @@ class LocalWorker:
 class _Operands:
     """One key's tensors. They are made on first use, when the last key's have been freed."""
 
-    def __init__(self, key: Key, device: torch.device, watch: timer.Timer) -> None:
-        self.key, self._device, self._timer = key, device, watch
+    def __init__(self, key: Key, device: torch.device, clock: timer.Timer) -> None:
+        self.key, self._device, self._timer = key, device, clock
         self.checks: dict[tuple[int, Config], Measurement] = {}
 
     @functools.cached_property
     def random(self) -> Workload:
-        return registry.operation(self.key.op).workload(self.key, self._device, False)
+        return workloads.workload(self.key, self._device, False)
 
     @functools.cached_property
     def exact(self) -> Workload:
-        return registry.operation(self.key.op).workload(self.key, self._device, True)
+        return workloads.workload(self.key, self._device, True)
 
     @functools.cached_property
     def copies(self) -> list[torch.Tensor]:

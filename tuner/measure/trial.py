@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Config, Device, Key, Problem
+from gemmtune.kernels.cuda.devices import describe
 from gemmtune.kernels.dispatch import catalog, dispatcher
-from gemmtune.tuner.measure import timer
+from gemmtune.tuner.measure import timer, workloads
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,16 @@ def run(problem: Problem[Key], config: Config, device: torch.device, exact: bool
     """Timed as the tuner does, on cold weights."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    launch = dispatcher.current.bind(problem, device, config)
-    workload, watch = (
-        registry.operation(problem.key.op).workload(problem.key, device, exact),
+    if reason := catalog.why_not(config, problem.key, describe(device)):
+        raise InputError(f"{config} cannot run {problem.key}: {reason}")
+    workload, clock = (
+        workloads.workload(problem.key, device, exact),
         timer.for_device(device),
     )
-    case, calls = workload.case(problem.m), watch.calls_for(problem)
-    call = case.direct(launch)
+    case, calls = workload.case(problem.m), clock.calls_for(problem)
+    call = case.direct(config)
     call(workload.weights)
     error = case.error()
-    copies = [workload.weights.clone() for _ in range(timer.copies_needed(watch, workload.weights.nbytes, calls))]
+    copies = [workload.weights.clone() for _ in range(timer.copies_needed(clock, workload.weights.nbytes, calls))]
     batch = [functools.partial(call, *each) for each in timer.turns(copies, calls)]
-    return Trial(statistics.median(watch.time([batch], [0] * samples)), error)
+    return Trial(statistics.median(clock.time([batch], [0] * samples)), error)

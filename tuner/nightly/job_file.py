@@ -15,6 +15,7 @@ from gemmtune.db.connection import DEFAULT_LOCATION, Location, sqlite_file
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys import registry
 from gemmtune.kernels.core.validation import convert, inside
+from gemmtune.kernels.dispatch import catalog
 from gemmtune.reports.exporters import checked_output
 from gemmtune.tuner.shapes import plan
 from gemmtune.tuner.shapes.request import Request
@@ -185,8 +186,8 @@ def _requests(values: Mapping[str, Any], folder: Path) -> list[Request]:
 
 def _cells(requests: Sequence[Request]) -> list[plan.Cell]:
     cells = [cell for request in requests for cell in request.cells()]
-    for op in {cell.problem.key.op for cell in cells}:  # A source's rows may name their own.
-        registry.operation(op)  # Refuses one that has no kernels here.
+    for key in {cell.problem.key for cell in cells}:  # A source's rows may name their own.
+        catalog.kernels(key)  # Refuses one that has no kernels here.
     return cells
 
 

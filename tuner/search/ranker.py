@@ -68,7 +68,7 @@ class Ranker:
             at.blocks / (at.stacked * at.sm_count),
             at.blocks / at.sm_count,
             steps,
-            at.block_n / at.warps * at.teams,
+            at.block_n / at.warps * at.k_slices,
             np.minimum(at.blocks, at.slots) * at.block_n * at.block_k * np.minimum(at.stages, steps),  # in flight
         ]
         return np.stack([*at, *derived], axis=1)

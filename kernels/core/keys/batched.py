@@ -1,7 +1,6 @@
 """What identifies a batched problem. Its M is the rows of each product."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Key, ceil_div, check_dtype
@@ -11,7 +10,7 @@ MAX_BATCH = 1 << 20
 
 @dataclass(frozen=True)
 class BatchedKey(Key):
-    op: ClassVar[str] = "batched"
+    op = operation = "batched"
     dtype: str = "fp16"
     batch: int = 1
     transpose_a: bool = False  # a [B, M, K] is a view of [B, K, M]

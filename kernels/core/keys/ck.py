@@ -1,7 +1,6 @@
 """What identifies a problem of Composable Kernel's gemm_b_scale: fp16, symmetric int4, in groups of 128."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from gemmtune.kernels.core.problem import Key
 
@@ -10,7 +9,7 @@ GROUP_SIZE = 128
 
 @dataclass(frozen=True)
 class CkKey(Key):
-    op: ClassVar[str] = "ck"
+    op = operation = "ck"
 
     def weight_bytes(self) -> int:
         return self.n * self.k // 2 + self.n * self.k // GROUP_SIZE * 2

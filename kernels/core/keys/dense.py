@@ -5,20 +5,23 @@ from typing import ClassVar
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Key, ceil_div, check_dtype
+from gemmtune.kernels.core.weight_format import GROUP_SIZES, WeightFormat
+from gemmtune.kernels.core.weight_format import PER_CHANNEL as PER_CHANNEL
 
 TILE_N, TILE_K = 64, 128
-PER_CHANNEL = -1
-GROUP_SIZES = (32, 64, 128, PER_CHANNEL)
 
 
-def largest_group_in(size: int) -> int:
+def largest_group_in(size: int, group_sizes: tuple[int, ...] = GROUP_SIZES) -> int:
     """The largest group size that divides `size`, or else PER_CHANNEL."""
-    return max(each for each in GROUP_SIZES if size % each == 0)
+    return max((each for each in group_sizes if size % each == 0), default=PER_CHANNEL)
 
 
 @dataclass(frozen=True)
 class DenseKey(Key):
-    bits: ClassVar[int]
+    """A weight format is a subclass, whose `op` is the format's name."""
+
+    operation: ClassVar[str] = "dense"
+    format: ClassVar[WeightFormat]
     dtype: str = "fp16"
     group_size: int = 128
     zero_points: bool = False
@@ -26,13 +29,22 @@ class DenseKey(Key):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_dtype(self.dtype)
-        if self.group_size not in GROUP_SIZES:
-            raise InputError(f"the group size must be 32, 64, 128 or -1 (per channel), not {self.group_size}")
-        if self.k % self.group_size:
-            fitting = largest_group_in(self.k)
-            raise InputError(f"K={self.k} is not a multiple of group size {self.group_size}; use group size {fitting}")
-        if self.group_size == PER_CHANNEL and self.k in GROUP_SIZES:  # The same weights must have the same key.
+        sizes = self.format.group_sizes
+        if self.group_size == PER_CHANNEL and self.k in sizes:  # The same weights must have the same key.
             object.__setattr__(self, "group_size", self.k)
+        if self.group_size not in sizes:
+            names = ", ".join("-1 (per channel)" if size == PER_CHANNEL else str(size) for size in sizes)
+            raise InputError(f"the group size must be {' or '.join(names.rsplit(', ', 1))}, not {self.group_size}")
+        if self.k % self.group_size:
+            fitting = largest_group_in(self.k, sizes)
+            way_out = f"use group size {fitting}" if fitting in sizes else "pad K"
+            raise InputError(f"K={self.k} is not a multiple of group size {self.group_size}; {way_out}")
+        if self.zero_points and not self.format.has_zero_points:
+            raise InputError(f"there is no kernel for {self.op} weights with zero points; quantise them symmetrically")
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits
 
     @property
     def n_tiles(self) -> int:
@@ -51,10 +63,6 @@ class DenseKey(Key):
         return 1 if self.group_size == PER_CHANNEL else TILE_K // self.group_size
 
     @property
-    def symmetric_zero(self) -> int:
-        return 1 << self.bits - 1
-
-    @property
     def largest_code(self) -> int:
         return (1 << self.bits) - 1
 
@@ -62,11 +70,11 @@ class DenseKey(Key):
     def scale_span(self) -> slice:
         """The bytes of a tile that hold scales. Codes come before, and zero points after."""
         start = TILE_N * TILE_K * self.bits // 8
-        return slice(start, start + self.tile_groups * TILE_N * 2)
+        return slice(start, start + self.tile_groups * TILE_N * self.format.scale_type.bits // 8)
 
     @property
     def tile_bytes(self) -> int:
-        return TILE_N * (TILE_K * self.bits // 8 + self.tile_groups * (2 + self.zero_points))
+        return int(self.scale_span.stop) + self.tile_groups * TILE_N * self.zero_points
 
     def weight_bytes(self) -> int:
         return self.n_tiles * self.k_tiles * self.tile_bytes

@@ -3,15 +3,13 @@
 import functools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
 
 from gemmtune.kernels.core.buckets import MAX_TOKENS, buckets_to
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys import routing
-from gemmtune.kernels.core.keys.dense import PER_CHANNEL
+from gemmtune.kernels.core.keys import registry, routing
+from gemmtune.kernels.core.keys.dense import PER_CHANNEL, DenseKey
 from gemmtune.kernels.core.problem import Key, ceil_div, check_dtype
-from gemmtune.kernels.formats.int4.format import Int4Key
 
 MAX_EXPERTS, MAX_GROUPS = 1024, 64
 
@@ -20,31 +18,40 @@ MAX_EXPERTS, MAX_GROUPS = 1024, 64
 class GroupedKey(Key):
     """Stacked experts of N x K, or a list of groups, whose largest sizes N and K then are."""
 
-    op: ClassVar[str] = "grouped"
+    op = operation = "grouped"
     dtype: str = "fp16"
     group_size: int = 128
     zero_points: bool = False
     bits: int = 4
     experts: int = 1
     groups: str = ""  # of a list, such as 512x4096+4096x1024
+    weights: str = field(default="", kw_only=True)  # a weight format other than the integers of `bits`
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_dtype(self.dtype)
-        if self.bits not in (4, 16):
-            raise InputError(f"grouped weights must have 4 or 16 bits, not {self.bits}")
+        if self.weights:
+            bits = registry.format_key_type(self.weights).format.bits
+            self._settle(bits=bits, weights="" if self.weights == f"int{bits}" else self.weights)
+        elif self.bits not in (4, 8, 16):
+            raise InputError(f"grouped weights must have 4, 8 or 16 bits, not {self.bits}")
         if self.groups:
             self._settle_list()
         if not 1 <= self.experts <= MAX_EXPERTS:
             raise InputError(f"there must be from 1 to {MAX_EXPERTS} experts, not {self.experts}")
         if self.bits == 16:
             self._settle(group_size=PER_CHANNEL, zero_points=False)
-        elif len(sizes := {self.int4(shape).group_size for shape in set(self.shapes)}) == 1:
+        elif len(sizes := {self.dense(shape).group_size for shape in set(self.shapes)}) == 1:
             self._settle(group_size=sizes.pop())
         else:
             raise InputError(
                 "one scale for a K of 32, 64 or 128 counts as that group size, which the others must share"
             )
+
+    @classmethod
+    def of(cls, key: DenseKey, experts: int) -> "GroupedKey":
+        """A stack of such weights."""
+        return cls(key.n, key.k, key.dtype, key.group_size, key.zero_points, experts=experts, weights=key.op)
 
     @property
     def shapes(self) -> tuple[tuple[int, int], ...]:
@@ -55,9 +62,15 @@ class GroupedKey(Key):
     def buckets(self) -> tuple[int, ...]:
         return buckets_to(MAX_TOKENS * (self.experts if self.groups else routing.top_k(self.experts)))
 
-    def int4(self, shape: tuple[int, int] | None = None) -> Int4Key:
-        """The key of one product's packed weights; by default the deepest."""
-        return _int4_key(*(shape or (self.n, self.k)), self.dtype, self.group_size, self.zero_points)
+    @property
+    def format(self) -> str | None:
+        """The name of the weights' format; None if they are plain."""
+        return None if self.bits == 16 else self.weights or f"int{self.bits}"
+
+    def dense(self, shape: tuple[int, int] | None = None) -> DenseKey:
+        """The key of one problem's packed weights; by default the deepest."""
+        key_type = registry.format_key_type(self.format or "")
+        return _dense_key(key_type, *(shape or (self.n, self.k)), self.dtype, self.group_size, self.zero_points)
 
     def row_counts(self, m: int) -> tuple[int, ...]:
         """The rows of each product, as they are tuned."""
@@ -85,7 +98,7 @@ class GroupedKey(Key):
         )
 
     def _bytes_of(self, shape: tuple[int, int]) -> int:
-        return self.int4(shape).weight_bytes() if self.bits == 4 else 2 * shape[0] * shape[1]
+        return self.dense(shape).weight_bytes() if self.format else 2 * shape[0] * shape[1]
 
     def _settle_list(self) -> None:
         shapes = parse_groups(self.groups)
@@ -121,7 +134,9 @@ def largest_sizes(shapes: Iterable[tuple[int, int]]) -> tuple[int, int]:
     return max(ns), max(ks)
 
 
-_int4_key = functools.lru_cache(maxsize=4096)(Int4Key)
+@functools.lru_cache(maxsize=4096)
+def _dense_key(key_type: type[DenseKey], n: int, k: int, dtype: str, group_size: int, zero_points: bool) -> DenseKey:
+    return key_type(n, k, dtype, group_size, zero_points)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,7 +1,6 @@
 """What identifies an int4x4 problem. K counts values, of which a byte holds two."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Key
@@ -11,7 +10,7 @@ MAX_K = (1 << 17) - 2  # The kernel's sums are 256 times the true ones, and a te
 
 @dataclass(frozen=True)
 class Int4x4Key(Key):
-    op: ClassVar[str] = "int4x4"
+    op = operation = "int4x4"
 
     def __post_init__(self) -> None:
         super().__post_init__()

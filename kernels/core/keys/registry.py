@@ -1,29 +1,34 @@
-"""The operations that exist. Keys load without torch; kernels load on first use."""
+"""The keys that exist, by operation. kernels/__init__.py registers our own."""
 
 import dataclasses
 import functools
 import re
 from collections.abc import Mapping
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys.batched import BatchedKey
-from gemmtune.kernels.core.keys.ck import CkKey
-from gemmtune.kernels.core.keys.grouped import GroupedKey
-from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
+from gemmtune.kernels.core.keys.dense import DenseKey
 from gemmtune.kernels.core.problem import FieldValue, Key
-from gemmtune.kernels.formats.int4.format import Int4Key
-from gemmtune.kernels.formats.int8.format import Int8Key
 
-if TYPE_CHECKING:
-    from gemmtune.kernels.ops.operation import Operation
-
-# The operation `op` lives in the folder of that name, whose operation.py defines OPERATION.
-KEY_TYPES: Mapping[str, type[Key]] = {
-    key_type.op: key_type for key_type in (Int4Key, Int8Key, GroupedKey, BatchedKey, Int4x4Key, CkKey)
-}
+KEY_TYPES: dict[str, type[Key]] = {}
 _DTYPE_SPELLINGS = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+
+K = TypeVar("K", bound=Key)
+
+
+def register(key_type: type[K]) -> type[K]:
+    """Also a class decorator. It replaces any key type of the same `op`."""
+    KEY_TYPES[key_type.op] = key_type
+    field_types.cache_clear()
+    return key_type
+
+
+def format_key_type(name: str) -> type[DenseKey]:
+    key_type = KEY_TYPES.get(name, Key)
+    if not issubclass(key_type, DenseKey):
+        formats = (op for op, each in KEY_TYPES.items() if issubclass(each, DenseKey))
+        raise InputError(f"there is no weight format {name!r}; choose from {', '.join(formats)}")
+    return key_type
 
 
 @functools.cache
@@ -36,7 +41,7 @@ def field_types(op: str | None = None) -> Mapping[str, object]:
 
 
 def plain_value(name: str, value: Any) -> Any:
-    """A field, a size or a selector as keys hold it, from what Python users pass: NumPy's scalars, or torch's dtypes."""
+    """A field, size or selector as keys hold it, from what Python users pass: NumPy's scalars or torch's dtypes."""
     if name == "dtype" and value is not None:
         spelling = str(getattr(value, "__name__", value)).lower().removeprefix("torch.")
         return _DTYPE_SPELLINGS.get(spelling, str(value))
@@ -70,10 +75,3 @@ def parse_field(text: str) -> tuple[str, FieldValue]:
         wanted = "true or false" if types[name] is bool else "a whole number"
         raise InputError(f"{name} must be {wanted}, not {value!r}")
     return name, value
-
-
-def operation(op: str) -> "Operation[Any]":
-    if op == CkKey.op:
-        raise InputError("gemmtune does not run Composable Kernel's instances itself; use `gemmtune ck`")
-    found: Operation[Any] = import_module(f"gemmtune.kernels.ops.{op}.operation").OPERATION
-    return found

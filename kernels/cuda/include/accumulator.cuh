@@ -1,29 +1,32 @@
-// A warp's share of the output: STRIPS strips of 16 columns, 64 columns apart. patch.cuh draws a lane's share.
+// A warp's share of the output: all BLOCK_M tokens of N_FRAGMENTS runs of 16 columns, 64 columns apart.
 #pragma once
-#include "operation.cuh"
+#include "components.cuh"
+#include "fragment.cuh"
+
+using Fragment = Mma::Fragment;
 
 struct Accumulator {
-  Sum strips[STRIPS][PATCHES * 4];
+  Mma::Sum values[N_FRAGMENTS][M_FRAGMENTS * 4];
 
   // The first part of K starts from what is to be added, whose loads then hide behind the first copy.
-  DEVICE void start(const Output& out, int token, int column, bool first_part) {
-    UNROLL for (int s = 0; s < STRIPS; s++) out.start(strips[s], token, column + s * 64, first_part);
+  DEVICE void start(const Epilogue& out, int token, int column, bool first_part) {
+    UNROLL for (int n = 0; n < N_FRAGMENTS; n++) out.start(values[n], token, column + n * 64, first_part);
   }
 
-  DEVICE Patch get(int strip, int patch) const {
-    const Sum* v = strips[strip] + patch * 4;
+  DEVICE Fragment get(int n, int m) const {
+    const Mma::Sum* v = values[n] + m * 4;
     return {v[0], v[1], v[2], v[3]};
   }
-  DEVICE void set(int strip, int patch, Patch to) {
-    Sum* v = strips[strip] + patch * 4;
+  DEVICE void set(int n, int m, Fragment to) {
+    Mma::Sum* v = values[n] + m * 4;
     v[0] = to.x, v[1] = to.y, v[2] = to.z, v[3] = to.w;
   }
 
-  DEVICE void store(const Output& out, int token, int column) const {
-    UNROLL for (int p = 0; p < PATCHES; p++) {
-      UNROLL for (int s = 0; s < STRIPS; s++) out.store(token + p * 8, column + s * 64, get(s, p));
+  DEVICE void store(const Epilogue& out, int token, int column) const {
+    UNROLL for (int m = 0; m < M_FRAGMENTS; m++) {
+      UNROLL for (int n = 0; n < N_FRAGMENTS; n++) out.store(token + m * 8, column + n * 64, get(n, m));
     }
   }
 };
 
-DEVICE Patch operator+(Patch a, Patch b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+DEVICE Fragment operator+(Fragment a, Fragment b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }

@@ -34,7 +34,7 @@ DEVICE void mma_bytes(int* d, const u32 (&a)[4], const u32 (&b)[2]) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 // d[16 x 8] += a[16 x 16] * b[16 x 8]
-DEVICE void multiply_add(float* d, const u32 (&a)[4], const u32* b) {
+DEVICE void mma_halves(float* d, const u32 (&a)[4], const u32* b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_HALF "." PTX_HALF
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])

@@ -1,4 +1,4 @@
-// A persistent grid that shares out its last, partial wave. schedule.py chooses the numbers.
+// A persistent grid that shares out its last, partial wave. scheduler.py chooses the numbers.
 //
 // Whole waves of tiles are dealt round-robin. Each remaining tile has an owner, which computes its first
 // `owner_steps` steps of K. The other blocks are helpers, and divide the tails of those tiles evenly:
@@ -9,9 +9,9 @@
 //   tile 2   | owner 2      | 4 4 4 4 |
 #pragma once
 #include "accumulator.cuh"
-#include "segment.cuh"
+#include "work_tile.cuh"
 
-struct StreamSchedule {
+struct StreamKScheduler {
   int m_blocks, n_blocks, steps;
   int whole_tiles, split_tiles, owner_steps;
   int helper_steps;  // each helper's share of the tails, laid end to end
@@ -20,15 +20,15 @@ struct StreamSchedule {
   DEVICE int first_helper(int split_tile) const { return split_tile * tail_steps() / helper_steps; }
   DEVICE int last_helper(int split_tile) const { return ((split_tile + 1) * tail_steps() - 1) / helper_steps; }
 
-  // Calls `work` on each segment of this block. There is one call site, so that the main loop is compiled once.
-  template <typename Work>
-  DEVICE void for_each(Work work) const {
+  // Calls `visit` on each work tile of this block. There is one call site, so that the main loop is compiled once.
+  template <typename Visit>
+  DEVICE void for_each(Visit visit) const {
     const int block = blockIdx.x, helper = block - split_tiles;
     int tile = block, cursor = helper * helper_steps;
     bool owns = helper < 0;
     const int end = owns ? cursor : min(cursor + helper_steps, split_tiles * tail_steps());
     while (tile < whole_tiles || owns || cursor < end) {
-      Segment s = {0, 0, 0, steps, -1};
+      WorkTile s = {0, 0, 0, steps, -1};
       if (tile >= whole_tiles && owns) {
         s.split_tile = block, s.last = owner_steps, owns = false;
       } else if (tile >= whole_tiles) {
@@ -39,15 +39,15 @@ struct StreamSchedule {
       }
       place(s, s.split_tile < 0 ? tile : whole_tiles + s.split_tile);
       tile += gridDim.x;
-      work(s);
+      visit(s);
     }
   }
 
  private:
   // Tiles are numbered down bands of about 1024 tokens, so that a wave's operands stay in L2. Several
-  // products share no weights, and their idle blocks should come last.
-  DEVICE void place(Segment& s, int tile) const {
-    constexpr int BAND = SEVERAL_PRODUCTS ? 1 : 1024 / BLOCK_M;
+  // problems share no weights, and their idle blocks should come last.
+  DEVICE void place(WorkTile& s, int tile) const {
+    constexpr int BAND = SEVERAL_PROBLEMS ? 1 : 1024 / BLOCK_M;
     const int band = tile / (BAND * n_blocks), within = tile % (BAND * n_blocks);
     const int height = min(BAND, m_blocks - band * BAND);
     s.token = (band * BAND + within % height) * BLOCK_M;
@@ -62,10 +62,10 @@ struct StreamSchedule {
 // finish a tile, which is harmless. The scratch needs no clearing: a raised flag is a 64-bit pattern that no
 // arithmetic produces, and the finisher lowers it.
 class PartialSums {
-  static constexpr int WARPS = BLOCK_N / 16 / STRIPS;
+  static constexpr int WARPS = BLOCK_N / 16 / N_FRAGMENTS;
   static constexpr u64 RAISED = 0x7fd3fff57fe9ffb7;  // NaNs with odd payloads, in every float type
   struct Slot {
-    Patch patches[STRIPS][PATCHES][32];
+    Fragment fragments[N_FRAGMENTS][M_FRAGMENTS][32];
     u64 flag, padding[15];
   };
 
@@ -73,13 +73,13 @@ class PartialSums {
   int helper_count;
 
  public:
-  DEVICE PartialSums(void* scratch, const StreamSchedule& schedule, int split_tile, int warp) {
-    // Tile and helper both only grow along the tails, so their sum numbers the helpers' segments.
+  DEVICE PartialSums(void* scratch, const StreamKScheduler& scheduler, int split_tile, int warp) {
+    // Tile and helper both only grow along the tails, so their sum numbers the helpers' work tiles.
     const auto slot = [&](int index) { return (Slot*)scratch + index * WARPS + warp; };
-    const int first = schedule.first_helper(split_tile);
+    const int first = scheduler.first_helper(split_tile);
     owner = slot(split_tile);
-    helpers = slot(schedule.split_tiles + split_tile + first);
-    helper_count = schedule.last_helper(split_tile) - first + 1;
+    helpers = slot(scheduler.split_tiles + split_tile + first);
+    helper_count = scheduler.last_helper(split_tile) - first + 1;
     own = blockIdx.x == split_tile ? owner : slot(split_tile + blockIdx.x);
   }
 
@@ -89,18 +89,18 @@ class PartialSums {
     if (!owner_is_last) {
       post(sums);
       if (!all_raised(helper_count + 1)) return false;
-      each_patch([&](int s, int p) { sums.set(s, p, __ldcg(&owner->patches[s][p][lane_id()])); });
+      each_fragment([&](int s, int p) { sums.set(s, p, __ldcg(&owner->fragments[s][p][lane_id()])); });
     }
     for (const Slot* part = helpers; part < helpers + helper_count * WARPS; part += WARPS)
-      each_patch([&](int s, int p) { sums.set(s, p, sums.get(s, p) + __ldcg(&part->patches[s][p][lane_id()])); });
+      each_fragment([&](int s, int p) { sums.set(s, p, sums.get(s, p) + __ldcg(&part->fragments[s][p][lane_id()])); });
     if (lane_id() <= helper_count) store_relaxed(lane_flag(), 0);
     return true;
   }
 
  private:
   template <typename Visit>
-  static DEVICE void each_patch(Visit visit) {
-    UNROLL for (int s = 0; s < STRIPS; s++) { UNROLL for (int p = 0; p < PATCHES; p++) visit(s, p); }
+  static DEVICE void each_fragment(Visit visit) {
+    UNROLL for (int s = 0; s < N_FRAGMENTS; s++) { UNROLL for (int p = 0; p < M_FRAGMENTS; p++) visit(s, p); }
   }
 
   // Lane i looks after helper i's flag, and the lane after those after the owner's.
@@ -113,7 +113,7 @@ class PartialSums {
   }
 
   DEVICE void post(const Accumulator& sums) const {
-    each_patch([&](int s, int p) { __stcg(&own->patches[s][p][lane_id()], sums.get(s, p)); });
+    each_fragment([&](int s, int p) { __stcg(&own->fragments[s][p][lane_id()], sums.get(s, p)); });
     __syncwarp();
     if (lane_id() == 0) {
       store_release(&own->flag, RAISED);

@@ -1,19 +1,22 @@
-"""What identifies an int8 problem."""
+"""The int8 format."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from pathlib import Path
 
-from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys.dense import PER_CHANNEL, DenseKey
+from gemmtune.kernels.core.keys.dense import DenseKey
+from gemmtune.kernels.core.weight_format import PER_CHANNEL, CudaType, WeightFormat
+
+# byte [load 4][quarter 4][pair 8][quad 4][mma 2][far k 2][next k 2][next n 2]
+INT8 = WeightFormat(
+    bits=8,
+    code_order=(0, 4, 5, 1, 2, 8, 6, 7, 9, 3),
+    decode=lambda codes: codes.float().sub_(128),
+    decoder=CudaType("Int8Decoder", Path(__file__).with_name("decoder.cuh")),
+    decoder_registers=8,  # twice the codes
+)
 
 
 @dataclass(frozen=True)
 class Int8Key(DenseKey):
-    op: ClassVar[str] = "int8"
-    bits: ClassVar[int] = 8
+    op, format = "int8", INT8
     group_size: int = PER_CHANNEL
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.zero_points:
-            raise InputError("there is no kernel for 8-bit weights with zero points; quantise them symmetrically")

@@ -2,18 +2,17 @@
 
 Weights are a uint8 tensor [N / 64, K / 128, tile bytes], padded with zero codes and zero scales. A tile is
 
-    | codes: 4096 or 8192 bytes | scales: [groups][64] of 16 bits | zero points, if any: [groups][64] bytes |
+    | codes: 64 x 128 | scales: [groups][64] | zero points, if any: [groups][64] bytes |
 
 with 4, 2 or 1 groups; a per-channel scale is repeated in each tile of its row. So a tile is one contiguous copy that
-brings all that is needed to dequantise it. The codes are in MMA-fragment order, low nibble first:
+brings all that is needed to dequantise it. The codes are in MMA-fragment order, low nibble first. As [N, K] they have
+these ten axes, which a format's `code_order` permutes:
 
-    nibble [load 2][strip 4][pair 8][quad 4][mma 4][next k 2][far k 2][next n 2]
-    byte   [load 4][strip 4][pair 8][quad 4][mma 2][far k 2][next k 2][next n 2]
-                    '----- the thread -----''---------- one 16-byte load -------'
+    n = (n tile, quarter 4, pair 8, next n 2)       k = (k tile, load, mma, far k 2, quad 4, next k 2)
+         0       1          2       3                    4       5     6    7        8       9
 
-    n = 16 strip + 2 pair + next n          k = 16 (load and mma, as one number) + 8 far k + 2 quad + next k
-
-`next k` is what tells the halves of a 32-bit word apart, so one mask turns a word into a pair of values.
+A thread is (quarter, pair, quad), and each of its loads is 16 bytes. `next k` tells the halves of a 32-bit word apart,
+so one mask turns a word into a pair of values.
 """
 
 import torch
@@ -22,15 +21,18 @@ import torch.nn.functional as F
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL, TILE_K, TILE_N, DenseKey
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 
-LAYOUT_VERSION = 1  # Saved layers record it. Any change to the bytes drawn above needs a new one.
+LAYOUT_VERSION = 1  # Saved layers record it. Any change to the bytes of a released format needs a new one.
 
-# The codes as [N, K] have the axes (n tile, strip, pair, next n, k tile, load, mma, far k, quad, next k).
-_TO_PACKED = {4: (0, 4, 5, 1, 2, 8, 6, 9, 7, 3), 8: (0, 4, 5, 1, 2, 8, 6, 7, 9, 3)}
+
+def scale_dtype(key: DenseKey) -> torch.dtype:
+    name = key.format.scale_type.torch_name
+    return TORCH_DTYPES[key.dtype] if name is None else getattr(torch, name)
 
 
 def pack_tiles(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, key: DenseKey) -> torch.Tensor:
-    codes = F.pad(codes.to(torch.uint8), (0, -key.k % TILE_K, 0, -key.n % TILE_N))
-    codes = codes.reshape(_axes(key, key.n_tiles, key.k_tiles)).permute(_TO_PACKED[key.bits])
+    """Any number of the key's rows."""
+    codes = F.pad(codes.to(torch.uint8), (0, -key.k % TILE_K, 0, -len(codes) % TILE_N))
+    codes = codes.reshape(_axes(key, len(codes) // TILE_N, key.k_tiles)).permute(key.format.code_order)
     if key.bits == 4:
         codes = codes[..., 0] | codes[..., 1] << 4
     parts = [codes.flatten(2), _tile_groups(scales.detach(), key)]
@@ -41,7 +43,7 @@ def pack_tiles(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | 
 
 def dequantize_tiles(tiles: torch.Tensor, key: DenseKey) -> torch.Tensor:
     """Any rectangle of packed tiles, as an exact float32 matrix with its padding."""
-    (rows, columns, _), span, order = tiles.shape, key.scale_span, _TO_PACKED[key.bits]
+    (rows, columns, _), span, order = tiles.shape, key.scale_span, key.format.code_order
 
     def by_group(values: torch.Tensor) -> torch.Tensor:
         return values.reshape(rows, columns * key.tile_groups, TILE_N).transpose(1, 2).reshape(rows * TILE_N, -1, 1)
@@ -50,10 +52,10 @@ def dequantize_tiles(tiles: torch.Tensor, key: DenseKey) -> torch.Tensor:
     if key.bits == 4:
         codes = torch.stack([codes & 0xF, codes >> 4], 3)
     codes = codes.reshape([axes[axis] for axis in order]).permute([order.index(axis) for axis in range(len(axes))])
-    values = codes.reshape(rows * TILE_N, columns * key.tile_groups, -1).float()
-    values -= by_group(tiles[..., span.stop :]) if key.zero_points else key.symmetric_zero
-    values *= by_group(tiles[..., span].view(TORCH_DTYPES[key.dtype]))
-    return values.flatten(1)
+    values = key.format.decode(codes.reshape(rows * TILE_N, columns * key.tile_groups, -1))
+    if key.zero_points:
+        values -= key.format.decode(by_group(tiles[..., span.stop :]))
+    return values.mul_(by_group(tiles[..., span].view(scale_dtype(key)).float())).flatten(1)
 
 
 def _axes(key: DenseKey, n_tiles: int, k_tiles: int) -> tuple[int, ...]:
@@ -61,9 +63,9 @@ def _axes(key: DenseKey, n_tiles: int, k_tiles: int) -> tuple[int, ...]:
 
 
 def _tile_groups(values: torch.Tensor, key: DenseKey) -> torch.Tensor:
-    """[N, groups] as the bytes that end each tile."""
+    """[rows, groups] as the bytes that end each tile."""
     if key.group_size == PER_CHANNEL:
         values = values.expand(-1, key.k_tiles)
-    values = F.pad(values, (0, -values.shape[1] % key.tile_groups, 0, -key.n % TILE_N))
-    tiled = values.reshape(key.n_tiles, TILE_N, key.k_tiles, key.tile_groups).permute(0, 2, 3, 1)
+    values = F.pad(values, (0, -values.shape[1] % key.tile_groups, 0, -len(values) % TILE_N))
+    tiled = values.reshape(-1, TILE_N, key.k_tiles, key.tile_groups).permute(0, 2, 3, 1)
     return tiled.contiguous().flatten(2).view(torch.uint8)

@@ -1,21 +1,29 @@
 """Turns codes, or real values, into packed weights."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
 import torch
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys.dense import PER_CHANNEL, DenseKey
-from gemmtune.kernels.formats.packed.layout import pack_tiles
-from gemmtune.kernels.formats.packed.weight import PackedWeight
-from gemmtune.kernels.formats.tensors import dtype_name, holds_integers, require_values
+from gemmtune.kernels.core.keys.dense import PER_CHANNEL, TILE_N, DenseKey
+from gemmtune.kernels.formats.packed.layout import pack_tiles, scale_dtype
+from gemmtune.kernels.formats.packed.weight import PackedWeight, packed_key
+from gemmtune.kernels.formats.tensors import TORCH_DTYPES, dtype_name, holds_integers, require_values
+
+# Rounding takes about 25 times the memory of what it packs, so it goes in this many slices, unless they would be tiny.
+SLICES, MIN_SLICE_VALUES = 32, 1 << 18
 
 W = TypeVar("W", bound=PackedWeight)
+Index = tuple[int | slice, ...]
 
 
-def pack(kind: type[W], q: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None) -> W:
+def pack(
+    format: str, q: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, dtype: torch.dtype | None = None
+) -> tuple[torch.Tensor, DenseKey]:
+    """What `PackedWeight.of` takes. `dtype` is the activations', and by default that of the scales."""
     _require_matrix(q, "q")
     _require_matrix(scales, "scales")
     if zeros is not None:
@@ -25,48 +33,33 @@ def pack(kind: type[W], q: torch.Tensor, scales: torch.Tensor, zeros: torch.Tens
         raise InputError(f"scales must be [N, K / group size] for q of {list(q.shape)}, not {list(scales.shape)}")
     if zeros is not None and zeros.shape != scales.shape:
         raise InputError(f"zeros must have the shape of scales, {list(scales.shape)}, not {list(zeros.shape)}")
-    if q.dim() == 3:
-        parts = zip(q, scales, [None] * len(q) if zeros is None else zeros, strict=True)
-        return _stacked([pack(kind, *part) for part in parts])
-    group_size = PER_CHANNEL if groups == 1 else k // groups
-    key = kind.key_type(n, k, dtype_name(scales.dtype, "scales"), group_size, zeros is not None)
+    dtype_name(dtype := dtype or scales.dtype, "scales")
+    key = packed_key(format, n, k, dtype, PER_CHANNEL if groups == 1 else k // groups, zeros is not None)
+    if scales.dtype != scale_dtype(key):
+        raise InputError(f"scales must be {scale_dtype(key)} for {key}, not {scales.dtype}")
     for name, tensor in (("q", q), ("scales", scales), ("zeros", zeros)):
         if tensor is not None and tensor.device != q.device:
             raise InputError(f"q is on {q.device} but {name} is on {tensor.device}")
         if tensor is not None and name != "scales" and not holds_integers(tensor, 0, key.largest_code):
             raise InputError(f"{name} must hold integers from 0 to {key.largest_code}")
     _require_finite_weights(scales, key)
-    return kind(pack_tiles(q, scales, zeros, key), n, k, scales.dtype, key.group_size, key.zero_points)
+    return _in_slices(q, key, lambda at: pack_tiles(q[at], scales[at], None if zeros is None else zeros[at], key)), key
 
 
-def quantize(kind: type[W], weight: torch.Tensor, group_size: int, zero_points: bool) -> W:
+def quantize(format: str, weight: torch.Tensor, group_size: int, zero_points: bool) -> tuple[torch.Tensor, DenseKey]:
+    """Rounds to nearest, for a format whose codes are consecutive integers."""
     _require_matrix(weight, "weight")
-    if weight.dim() == 3:  # One at a time, since the arithmetic takes several times the memory.
-        return _stacked([quantize(kind, each, group_size, zero_points) for each in weight])
-    n, k = weight.shape
-    key = kind.key_type(n, k, dtype_name(weight.dtype, "weight"), group_size, zero_points)
-    groups, middle, top = weight.detach().float().reshape(n, key.row_groups, -1), key.symmetric_zero, key.largest_code
-    if not groups.isfinite().all():
-        raise InputError("weight holds NaN or infinity")
-    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    step = (high - low) / top if zero_points else torch.maximum(-low / middle, high / (top - middle))
-    scales = step.to(weight.dtype)
-    divisor = torch.where(scales == 0, 1, scales.float())
-    zeros = (-low / divisor).round().clamp(0, top) if zero_points else torch.full_like(low, middle)
-    q = (groups / divisor).round_().add_(zeros).clamp_(0, top).to(torch.uint8)
-    return pack(kind, q.reshape(n, k), scales.squeeze(2), zeros.squeeze(2) if zero_points else None)
-
-
-def _stacked(experts: Sequence[W]) -> W:
-    return replace(experts[0], data=torch.stack([each.data for each in experts]))
+    dtype_name(weight.dtype, "weight")
+    key = packed_key(format, *weight.shape[-2:], weight.dtype, group_size, zero_points)
+    return _in_slices(weight, key, lambda at: _round_to_nearest(weight[at], key)), key
 
 
 def convert_scales(w: W, dtype: torch.dtype) -> W:
-    """The same codes for activations of `dtype`, to which the scales are rounded."""
+    """The same codes for activations of `dtype`. Scales of the activations' dtype are rounded to it."""
     if dtype == w.dtype:
         return w
     key = replace(w.key, dtype=dtype_name(dtype, "dtype"))
-    scales = w.data[..., key.scale_span].view(w.dtype).to(dtype)
+    scales = w.data[..., key.scale_span].view(scale_dtype(w.key)).to(scale_dtype(key))
     if not scales.is_meta:
         _require_finite_weights(scales, key)
     data = w.data.clone()
@@ -74,9 +67,35 @@ def convert_scales(w: W, dtype: torch.dtype) -> W:
     return replace(w, data=data, dtype=dtype)
 
 
+def _in_slices(source: torch.Tensor, key: DenseKey, tiles_of: Callable[[Index], torch.Tensor]) -> torch.Tensor:
+    """Packs a few rows of tiles at a time, of one expert at a time."""
+    experts = source.shape[:-2]
+    data = source.new_empty(*experts, key.n_tiles, key.k_tiles, key.tile_bytes, dtype=torch.uint8)
+    step = max(1, max(source.numel() // SLICES, MIN_SLICE_VALUES) // (TILE_N * key.k))
+    for *expert, first in itertools.product(*map(range, experts), range(0, key.n_tiles, step)):
+        data[*expert, first : first + step] = tiles_of((*expert, slice(first * TILE_N, (first + step) * TILE_N)))
+    return data
+
+
+def _round_to_nearest(weight: torch.Tensor, key: DenseKey) -> torch.Tensor:
+    groups, top = weight.detach().float().reshape(len(weight), key.row_groups, -1), key.largest_code
+    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+    if not (low + high).isfinite().all():
+        raise InputError("weight holds NaN or infinity")
+    middle = (top + 1) // 2
+    step = (high - low) / top if key.zero_points else torch.maximum(-low / middle, high / (top - middle))
+    _require_finite_weights(scales := step.to(weight.dtype), key)
+    divisor = torch.where(scales == 0, 1, scales.float())
+    zeros = (-low / divisor).round().clamp(0, top) if key.zero_points else torch.full_like(low, middle)
+    q = groups.div_(divisor).round_().add_(zeros).clamp_(0, top).flatten(1)
+    return pack_tiles(q, scales.squeeze(2), zeros.squeeze(2) if key.zero_points else None, key)
+
+
 def _require_finite_weights(scales: torch.Tensor, key: DenseKey) -> None:
     # A kernel may form any code's value, padding included, and infinity times a zero activation is NaN.
-    if not (scales * (key.largest_code if key.zero_points else key.symmetric_zero)).isfinite().all():
+    values = key.format.decode(torch.arange(key.largest_code + 1, dtype=torch.uint8, device="cpu"))
+    largest = values.max() - values.min() if key.zero_points else values.abs().max()
+    if not (scales.to(TORCH_DTYPES[key.dtype]) * largest.item()).isfinite().all():
         raise InputError(f"scales holds NaN, infinity, or a value so large that a weight would overflow {key.dtype}")
 
 

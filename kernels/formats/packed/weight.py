@@ -2,38 +2,36 @@
 
 import functools
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import Any, Self
 
 import torch
 
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys import registry
 from gemmtune.kernels.core.keys.dense import DenseKey
 from gemmtune.kernels.formats.packed.layout import dequantize_tiles
-from gemmtune.kernels.formats.tensors import dtype_name
+from gemmtune.kernels.formats.tensors import TORCH_DTYPES, dtype_name
 
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
-    key_type: ClassVar[type[DenseKey]]
     data: torch.Tensor  # Stacked experts have one more axis in front.
     n: int
     k: int
-    dtype: torch.dtype  # of the scales, and of the activations that these weights take
+    dtype: torch.dtype  # of the activations that these weights take
     group_size: int  # -1 for one scale a row
     zero_points: bool
-    label: str = field(init=False, repr=False)  # the key as text, which is quick to hash
+    format: str
+    key: DenseKey = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        key, data = self.key, self.data
-        if (data.shape[-3:], data.dtype) != ((key.n_tiles, key.k_tiles, key.tile_bytes), torch.uint8) or data.dim() > 4:
-            raise InputError(f"{data.dtype} data of shape {list(data.shape)} is not the packed form of {key}")
-        if not data.is_contiguous() or data.storage_offset() % 16:
-            raise InputError("packed data must be contiguous and start on 16 bytes; clone it")
-        object.__setattr__(self, "label", _label(key, data.dim()))
+        key = packed_key(self.format, self.n, self.k, self.dtype, self.group_size, self.zero_points)
+        check_packed(self.data, key)
+        object.__setattr__(self, "key", key)
 
-    @property
-    def key(self) -> DenseKey:
-        return self.key_type(self.n, self.k, dtype_name(self.dtype, "dtype"), self.group_size, self.zero_points)
+    @classmethod
+    def of(cls, data: torch.Tensor, key: DenseKey) -> Self:
+        return cls(data, key.n, key.k, TORCH_DTYPES[key.dtype], key.group_size, key.zero_points, key.op)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,7 +50,25 @@ class PackedWeight:
         values = dequantize_tiles(self.data.flatten(0, -3), self.key)
         return values.view(*self.data.shape[:-3], -1, values.shape[1])[..., : self.n, : self.k].to(dtype or self.dtype)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__match_args__}
 
-@functools.lru_cache(maxsize=4096)
-def _label(key: DenseKey, axes: int) -> str:
-    return f"{key} {axes}"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles also hold a `label`, and leave the format to their class."""
+        type(self).__init__(self, **{name: state[name] for name in self.__match_args__ if name in state})
+
+
+def packed_key(format: str, n: int, k: int, dtype: torch.dtype, group_size: int, zero_points: bool) -> DenseKey:
+    return _shared_key(registry.format_key_type(format), n, k, dtype, group_size, zero_points)
+
+
+@functools.lru_cache(maxsize=4096)  # A call's signature holds the key, and one object compares with itself at once.
+def _shared_key(key_type: type[DenseKey], n: int, k: int, dtype: torch.dtype, size: int, zeros: bool) -> DenseKey:
+    return key_type(n, k, dtype_name(dtype, "dtype"), size, zeros)
+
+
+def check_packed(data: torch.Tensor, key: DenseKey) -> None:
+    if (data.shape[-3:], data.dtype) != ((key.n_tiles, key.k_tiles, key.tile_bytes), torch.uint8) or data.dim() > 4:
+        raise InputError(f"{data.dtype} data of shape {list(data.shape)} is not the packed form of {key}")
+    if not data.is_contiguous() or data.storage_offset() % 16:
+        raise InputError("packed data must be contiguous and start on 16 bytes; clone it")

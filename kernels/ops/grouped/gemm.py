@@ -1,219 +1,180 @@
 """`grouped_gemm`."""
 
-import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, overload
 
 import torch
+from torch import Tensor
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys.dense import PER_CHANNEL
+from gemmtune.kernels.core.keys.dense import PER_CHANNEL, DenseKey
 from gemmtune.kernels.core.keys.grouped import GroupedKey, format_groups, largest_sizes
-from gemmtune.kernels.core.problem import Config
-from gemmtune.kernels.dispatch import dispatcher
-from gemmtune.kernels.formats import tensors
-from gemmtune.kernels.formats.int4.packing import Int4Weight
-from gemmtune.kernels.formats.tensors import checked
-from gemmtune.kernels.ops.grouped.launch import Group
+from gemmtune.kernels.core.problem import Config, Key, Problem
+from gemmtune.kernels.dispatch import custom_ops
+from gemmtune.kernels.dispatch.call import Operation, Output, Tensors, call
+from gemmtune.kernels.dispatch.operands import check
+from gemmtune.kernels.formats.packed.weight import PackedWeight, check_packed, packed_key
+from gemmtune.kernels.formats.tensors import TORCH_DTYPES, dtype_name, require_tensor
 
-Weights = Int4Weight | torch.Tensor
-Optionals = Sequence[torch.Tensor | None]
+Weights = PackedWeight | Tensor
+Optionals = Sequence[Tensor | None]
+Keys = tuple[DenseKey | None, ...]  # of each group's weights; None if they are plain
 _LISTS = (list, tuple, torch.nn.ParameterList)
 
 
 @overload
 def grouped_gemm(
-    x: torch.Tensor,
+    x: Tensor,
     w: Weights,
-    counts: torch.Tensor,
+    counts: Tensor,
     *,
-    bias: torch.Tensor | None = None,
-    residual: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
     config: Config | None = None,
-) -> torch.Tensor: ...
+) -> Tensor: ...
 @overload
 def grouped_gemm(
-    x: Sequence[torch.Tensor],
+    x: Sequence[Tensor],
     w: Sequence[Weights],
     *,
     bias: Optionals | None = None,
     residual: Optionals | None = None,
     out: Optionals | None = None,
     config: Config | None = None,
-) -> list[torch.Tensor]: ...
+) -> list[Tensor]: ...
 def grouped_gemm(
     x: Any,
     w: Any,
-    counts: torch.Tensor | None = None,
+    counts: Tensor | None = None,
     *,
     bias: Any = None,
     residual: Any = None,
     out: Any = None,
     config: Config | None = None,
-) -> torch.Tensor | list[torch.Tensor]:
-    """x @ w.T + bias + residual for several products in one launch, with int4 or 16-bit weights.
+) -> Tensor | list[Tensor]:
+    """x @ w.T + bias + residual for several products in one launch, with packed or 16-bit weights.
 
     For a list of groups, every argument has an item for each: x [M, K], w [N, K], bias [N], residual and out [M, N].
 
     For stacked experts, w is [E, N, K] and bias [E, N]. The first counts[0] rows of x [M, K] go to expert 0, the next
     counts[1] to expert 1, and so on. `counts` stays on the device. Rows that it leaves over get only their residual.
     """
-    if isinstance(x, torch.Tensor) != (counts is not None):
+    if isinstance(x, Tensor) != (counts is not None):
         raise InputError("pass a list of groups and no counts, or one x with stacked experts and their counts")
     if counts is not None:
-        return _gemm([x], [w], counts, [bias], [residual], [out], config)[0]
+        data, key = (w.data, w.key) if isinstance(w, PackedWeight) else (w, None)
+        return call(GROUPED, (x, data, bias, residual, counts), (key,), config, () if out is None else (out,))[0]
     if not isinstance(x, _LISTS):
         raise InputError(f"x must be a tensor or a list of them, not a {type(x).__name__}")
-    named = ("w", w), ("bias", bias), ("residual", residual), ("out", out)
-    ws, biases, residuals, outs = (_items(name, given, len(x)) for name, given in named)
-    return _gemm(list(x), ws, None, biases, residuals, outs, config) if len(x) else []
+    inputs: list[Any] = []
+    count, keys = len(x), []
+    lists = _items("w", w, count), _items("bias", bias, count), _items("residual", residual, count)
+    for own_x, own_w, own_bias, own_residual in zip(x, *lists, strict=True):
+        data, key = (own_w.data, own_w.key) if isinstance(own_w, PackedWeight) else (own_w, None)
+        inputs += own_x, data, own_bias, own_residual
+        keys.append(key)
+    outs = () if out is None else tuple(_items("out", out, count))
+    return call(GROUPED, (*inputs, None), tuple(keys), config, outs) if count else []
 
 
-def _items(name: str, given: Any, count: int) -> list[Any]:
+def _items(name: str, given: Any, count: int) -> Any:
     if given is None:
         return [None] * count
     if not isinstance(given, _LISTS) or len(given) != count:
         raise InputError(f"{name} must be a list with an item for each of the {count} groups")
-    return list(given)
+    return given
 
 
-def _gemm(
-    xs: Sequence[torch.Tensor],
-    ws: Sequence[Weights],
-    counts: torch.Tensor | None,
-    biases: Optionals,
-    residuals: Optionals,
-    outs: Optionals,
-    config: Config | None,
-) -> list[torch.Tensor]:
-    for index, operands in enumerate(zip(xs, ws, biases, residuals, outs, strict=True)):
-        _check(*operands, counts, xs[0], ws[0], "" if counts is not None else f"[{index}]")
-    if tensors.is_traced(xs[0]) or xs[0].is_meta:  # Neither has counts that could be read.
-        weights, sizes, choice = [_data(w) for w in ws], [w.shape[-2] for w in ws], tensors.config_to_op(config)
-        with torch.no_grad():
-            results = _op(xs, weights, counts, biases, residuals, sizes, *_format(ws[0])[1:], *choice)
-    else:
-        results = _multiply(xs, ws, counts, biases, residuals, outs, config)
-    return [tensors.deliver(result, out) for result, out in zip(results, outs, strict=True)]
+class Grouped(Operation[Keys]):
+    """kernels.py lists the inputs."""
+
+    def outputs(self, inputs: Tensors, keys: Keys) -> Sequence[Output]:
+        first_x, counts, outputs = inputs[0], inputs[-1], []
+        for index, key in enumerate(keys):
+            (x, w, bias, residual), place = inputs[4 * index : 4 * index + 4], f"[{index}]" if counts is None else ""
+            require_tensor(x, "x" + place)
+            *experts, n, k = _checked_weights(w, key, first_x, "w" + place, is_stacked=counts is not None)
+            if _format(key) != _format(keys[0]):
+                raise InputError(f"w{place} differs from w[0] in bits, group size or zero points, which all must share")
+            m = x.shape[0] if x.dim() else 1
+            check(x, "x" + place, (m, k), first_x)
+            check(bias, "bias" + place, (*experts, n), first_x)
+            check(residual, "residual" + place, (m, n), first_x)
+            outputs.append(Output("out" + place, (m, n), first_x.dtype))
+        if counts is not None:
+            if not isinstance(counts, Tensor) or counts.dtype not in (torch.int32, torch.int64):
+                raise InputError("counts must be a tensor of int32 or int64")
+            check(counts, "counts", tuple(experts), first_x, counts.dtype)
+        return outputs
+
+    def problem(self, inputs: Tensors, keys: Keys) -> Problem[Key] | None:
+        shapes = []
+        for w, key in zip(inputs[1::4], keys, strict=True):
+            if key:
+                check_packed(w, key)
+            shapes.append(_shape(w, key))
+        format, group_size, zero_points = _format(keys[0])
+        dtype, pairs = dtype_name(inputs[0].dtype, "x"), [(shape[-2], shape[-1]) for shape in shapes]
+        stack = (1, format_groups(pairs)) if inputs[-1] is None else (shapes[0][0], "")
+        grouped = GroupedKey(*largest_sizes(pairs), dtype, group_size, zero_points, 16, *stack, weights=format)
+        return Problem(grouped, m) if (m := sum(len(x) for x in inputs[:-1:4])) else None
+
+    def traced(self, inputs: Tensors, keys: Keys, instance: str | None, kbatch: int) -> Sequence[Tensor]:
+        xs, ws, biases, residuals = (list(inputs[first:-1:4]) for first in range(4))
+        ns, (format, *packing) = [_shape(w, key)[-2] for w, key in zip(ws, keys, strict=True)], _format(keys[0])
+        results: list[Tensor] = _op(xs, ws, inputs[-1], biases, residuals, ns, *packing, instance, kbatch, format)
+        return results
+
+    def can_write(self, out: Tensor) -> bool:
+        (row_stride, value_stride), n = out.stride(), out.shape[1]
+        return value_stride == 1 and row_stride >= n and (n % 2 == 1 or (out.data_ptr() | row_stride * 2) % 4 == 0)
 
 
-def _multiply(
-    xs: Sequence[torch.Tensor],
-    ws: Sequence[Weights],
-    counts: torch.Tensor | None,
-    biases: Optionals,
-    residuals: Optionals,
-    outs: Optionals,
-    config: Config | None,
-) -> list[torch.Tensor]:
-    key = _key(tuple(w.shape for w in ws), xs[0].dtype, *_format(ws[0]))
-    if any(out is not None for out in outs):
-        read = tensors.storages(*xs, *map(_data, ws), counts, *biases, *residuals)
-        outs = [None if out is None or out.untyped_storage() in read else out for out in outs]
-    groups = [_group(*operands) for operands in zip(xs, ws, biases, residuals, outs, strict=True)]
-    if m := sum(x.shape[0] for x in xs):
-        dispatcher.current.launch_for(key, m, xs[0].device, config)(groups, counts)
-    return [group.out for group in groups]
+def _checked_weights(w: Any, key: DenseKey | None, x: Tensor, name: str, is_stacked: bool) -> tuple[int, ...]:
+    if not isinstance(w, Tensor):
+        raise InputError(f"{name} must be a tensor or packed weights, not a {type(w).__name__}")
+    shape = _shape(w, key)
+    if len(shape) != 2 + is_stacked or shape[-2] * shape[-1] == 0:
+        raise InputError(f"{name} must be {'[E, N, K]' if is_stacked else '[N, K]'}, not {list(shape)}")
+    if key is None:
+        check(w, name, shape, x)
+    elif (TORCH_DTYPES[key.dtype], w.device) != (x.dtype, x.device):
+        raise InputError(f"{name} is for {TORCH_DTYPES[key.dtype]} on {w.device}, but x is {x.dtype} on {x.device}")
+    return shape
 
 
-def _check(
-    x: torch.Tensor,
-    w: Weights,
-    bias: torch.Tensor | None,
-    residual: torch.Tensor | None,
-    out: torch.Tensor | None,
-    counts: torch.Tensor | None,
-    first_x: torch.Tensor,
-    first_w: Weights,
-    index: str,
-) -> None:
-    if not isinstance(w, Int4Weight | torch.Tensor):
-        raise InputError(
-            f"w{index} must be a tensor or come from pack_int4 or quantize_int4, not be a {type(w).__name__}"
-        )
-    *experts, n, k = (0, 0) if len(w.shape) < 2 else w.shape
-    if len(experts) != (counts is not None) or n * k == 0:
-        raise InputError(f"w{index} must be {'[N, K]' if counts is None else '[E, N, K]'}, not {list(w.shape)}")
-    tensors.require_tensor(x, "x" + index)
-    if isinstance(w, torch.Tensor):
-        checked(w, "w" + index, w.shape, first_x)
-    elif (w.dtype, w.device) != (first_x.dtype, first_x.device):
-        raise InputError(f"w{index} is for {w.dtype} on {w.device}, but x is {first_x.dtype} on {first_x.device}")
-    if _format(w) != _format(first_w):
-        raise InputError(f"w{index} differs from w[0] in bits, group size or zero points, which all groups must share")
-    m = x.shape[0] if x.dim() else 1
-    for name, tensor, shape in (
-        ("x", x, (m, k)),
-        ("bias", bias, (*experts, n)),
-        ("residual", residual, (m, n)),
-        ("out", out, (m, n)),
-    ):
-        if tensor is not None:
-            checked(tensor, name + index, shape, first_x)
-    if counts is not None:
-        if not isinstance(counts, torch.Tensor) or counts.dtype not in (torch.int32, torch.int64):
-            raise InputError("counts must be a tensor of int32 or int64")
-        checked(counts, "counts", tuple(experts), x, counts.dtype)
+def _shape(w: Tensor, key: DenseKey | None) -> tuple[int, ...]:
+    return tuple(w.shape) if key is None else (*w.shape[:-3], key.n, key.k)
 
 
-def _data(w: Weights) -> torch.Tensor:
-    return w.data if isinstance(w, Int4Weight) else w
+def _format(key: DenseKey | None) -> tuple[str, int, bool]:
+    return ("", PER_CHANNEL, False) if key is None else (key.op, key.group_size, key.zero_points)
 
 
-def _format(w: Weights) -> tuple[int, int, bool]:
-    return (4, w.group_size, w.zero_points) if isinstance(w, Int4Weight) else (16, PER_CHANNEL, False)
-
-
-@functools.lru_cache(maxsize=4096)
-def _key(shapes: Sequence[Sequence[int]], dtype: torch.dtype, bits: int, size: int, zero_points: bool) -> GroupedKey:
-    fields = tensors.dtype_name(dtype, "x"), size, zero_points, bits
-    if len(shapes[0]) == 3:
-        experts, n, k = shapes[0]
-        return GroupedKey(n, k, *fields, experts)
-    pairs = [(n, k) for n, k in shapes]
-    n, k = largest_sizes(pairs)
-    return GroupedKey(n, k, *fields, groups=format_groups(pairs))
-
-
-def _group(
-    x: torch.Tensor, w: Weights, bias: torch.Tensor | None, residual: torch.Tensor | None, out: torch.Tensor | None
-) -> Group:
-    if out is None or not _has_writable_rows(out):
-        out = x.new_empty(x.shape[0], w.shape[-2])
-    if residual is not None and residual.stride(1) != 1:
-        residual = residual.contiguous()
-    weights = w.data if isinstance(w, Int4Weight) else tensors.aligned(w)
-    return Group(tensors.aligned(x), weights, None if bias is None else bias.contiguous(), residual, out)
-
-
-def _has_writable_rows(out: torch.Tensor) -> bool:
-    (row_stride, value_stride), n = out.stride(), out.shape[1]
-    return value_stride == 1 and row_stride >= n and (n % 2 == 1 or (out.data_ptr() | row_stride * 2) % 4 == 0)
-
-
-@torch.library.custom_op("gemmtune::grouped_gemm", mutates_args=())
-def _op(
-    xs: list[torch.Tensor],
-    data: list[torch.Tensor],
-    counts: torch.Tensor | None,
-    biases: list[torch.Tensor | None],
-    residuals: list[torch.Tensor | None],
+def _run(
+    xs: list[Tensor],
+    data: list[Tensor],
+    counts: Tensor | None,
+    biases: list[Tensor | None],
+    residuals: list[Tensor | None],
     ns: list[int],
     group_size: int,
     zero_points: bool,
     instance: str | None,
     kbatch: int,
-) -> list[torch.Tensor]:
-    ws = [
-        Int4Weight(w, n, x.shape[1], x.dtype, group_size, zero_points) if w.dtype == torch.uint8 else w
+    format: str = "int4",
+) -> list[Tensor]:
+    keys = tuple(
+        packed_key(format, n, x.shape[1], x.dtype, group_size, zero_points) if w.dtype == torch.uint8 else None
         for x, w, n in zip(xs, data, ns, strict=True)
-    ]
-    return _multiply(xs, ws, counts, biases, residuals, [None] * len(xs), tensors.config_from_op(instance, kbatch))
+    )
+    inputs = itertools.chain(*zip(xs, data, biases, residuals, strict=True))
+    return call(GROUPED, (*inputs, counts), keys, custom_ops.config_of(instance, kbatch))
 
 
-_op.register_fake(
-    lambda xs, data, counts, biases, residuals, ns, *rest: [
-        x.new_empty(x.shape[0], n) for x, n in zip(xs, ns, strict=True)
-    ]
+GROUPED = Grouped()
+_op = custom_ops.define(
+    "grouped_gemm", _run, lambda xs, *rest: [x.new_empty(x.shape[0], n) for x, n in zip(xs, rest[4], strict=True)]
 )

@@ -1,37 +1,37 @@
 // Groups that each have their own sizes and tensors. They travel in the kernel's argument, so a call copies nothing.
 #pragma once
-#include "segment.cuh"
+#include "work_tile.cuh"
 
-template <typename Activations, typename Schedule>
-struct Products {
+template <typename Activations, typename Weights, typename Epilogue, typename Scheduler>
+struct ListedProblems {
   struct Group {
     Activations x;
     Weights w;
-    Output out;
+    Epilogue out;
     int steps;        // of K
-    int first_token;  // in the schedule's count, where every group starts a new block
+    int first_token;  // in the scheduler's count, where every group starts a new block
   };
 
   Group groups[EXPERTS];  // Those without rows are left out, and the rest of the array is unused.
   void* scratch;
   int count;
-  Schedule schedule;
+  Scheduler scheduler;
 
   DEVICE const Activations& first_activations() const { return groups[0].x; }
   DEVICE bool reads_weights_once() const { return groups[0].out.m <= BLOCK_M; }
-  DEVICE void take_notes(u32 notes) const {}
+  DEVICE void prepare(u32 storage) const {}
 
-  // The schedule is for the largest N and K, so a group skips some tiles, and the ends of others.
-  template <typename Work>
-  DEVICE void for_each(u32 notes, Work work) const {
-    schedule.for_each([&](Segment segment) {
+  // The scheduler is for the largest N and K, so a group skips some tiles, and the ends of others.
+  template <typename Visit>
+  DEVICE void for_each(u32 storage, Visit visit) const {
+    scheduler.for_each([&](WorkTile work) {
       int index = count - 1;
 #pragma unroll 1
-      while (groups[index].first_token > segment.token) index--;
+      while (groups[index].first_token > work.token) index--;
       const Group& group = groups[index];
-      segment.token -= group.first_token;
-      segment.last = min(segment.last, group.steps);
-      if (segment.token < group.out.m && segment.column < group.out.n) work(segment, group.x, group.w, group.out);
+      work.token -= group.first_token;
+      work.last = min(work.last, group.steps);
+      if (work.token < group.out.m && work.column < group.out.n) visit(work, group.x, group.w, group.out);
     });
   }
 };

@@ -1,6 +1,8 @@
 // Stacked experts, whose rows lie one after another. Only the device knows how many each has.
+// The scheduler sees their M blocks laid end to end, and then idle ones, since the grid is sized for the worst case.
 #pragma once
-#include "segment.cuh"
+#include "ptx.cuh"
+#include "work_tile.cuh"
 
 // The sum of `own` over the lanes below this one, but at most `limit`.
 DEVICE u32 sum_below(u32 own, u32 limit) {
@@ -16,7 +18,7 @@ DEVICE u32 sum_below(u32 own, u32 limit) {
 // nothing, and the entry after that holds the totals.
 struct Starts {
   static constexpr int LEFT_OVER = EXPERTS, TOTALS = EXPERTS + 1, LANE_SHARE = TOTALS / 32 + 1;
-  static_assert(NOTES_BYTES >= 32 * LANE_SHARE * 8);
+  static_assert(VISITOR_BYTES >= 32 * LANE_SHARE * 8);
 
   u32 memory;
 
@@ -58,40 +60,40 @@ struct Starts {
   static DEVICE u32 blocks_for(u32 rows) { return (rows + BLOCK_M - 1) / BLOCK_M; }
 };
 
-template <typename Activations, typename Schedule>
-struct Products {
+template <typename Activations, typename Weights, typename Epilogue, typename Scheduler>
+struct StackedProblems {
   Activations x;
-  Weights w;   // the first expert's
-  Output out;  // with the first expert's bias
+  Weights w;     // the first expert's
+  Epilogue out;  // with the first expert's bias
   i64 expert_bytes;
   const int* counts;
   i64 count_stride;  // Of a 64-bit count only the low word is read.
   void* scratch;
-  Schedule schedule;
+  Scheduler scheduler;
 
   DEVICE const Activations& first_activations() const { return x; }
   DEVICE bool reads_weights_once() const { return out.m <= EXPERTS * BLOCK_M; }
 
-  DEVICE void take_notes(u32 notes) const {
-    if (threadIdx.x < 32) Starts{notes}.write(counts, count_stride, out.m);
+  DEVICE void prepare(u32 storage) const {
+    if (threadIdx.x < 32) Starts{storage}.write(counts, count_stride, out.m);
     __syncthreads();
   }
 
   // A block may load rows of the next expert, but stores only its own.
-  template <typename Work>
-  DEVICE void for_each(u32 notes, Work work) const {
-    const Starts starts = {notes};
-    schedule.for_each([&](Segment segment) {
-      const int expert = starts.owner(segment.token / BLOCK_M);
+  template <typename Visit>
+  DEVICE void for_each(u32 storage, Visit visit) const {
+    const Starts starts = {storage};
+    scheduler.for_each([&](WorkTile work) {
+      const int expert = starts.owner(work.token / BLOCK_M);
       if (expert == Starts::TOTALS) return;
-      segment.token += starts.row(expert) - starts.block(expert) * BLOCK_M;
-      if (expert == Starts::LEFT_OVER) segment.last = 0;
+      work.token += starts.row(expert) - starts.block(expert) * BLOCK_M;
+      if (expert == Starts::LEFT_OVER) work.last = 0;
       Weights own_w = w;
-      Output own_out = out;
+      Epilogue own_out = out;
       own_w.values += expert * expert_bytes;
       own_out.bias = out.bias && expert < EXPERTS ? out.bias + (i64)expert * out.n : nullptr;
       own_out.m = starts.row(expert + 1);
-      work(segment, x, own_w, own_out);
+      visit(work, x, own_w, own_out);
     });
   }
 };

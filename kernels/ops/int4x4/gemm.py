@@ -1,54 +1,53 @@
 """`int4x4_gemm`."""
 
-import functools
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
-from gemmtune.kernels.core.problem import Config
-from gemmtune.kernels.dispatch import dispatcher
-from gemmtune.kernels.formats import tensors
-from gemmtune.kernels.formats.tensors import checked
+from gemmtune.kernels.core.problem import Config, Key, Problem
+from gemmtune.kernels.dispatch import custom_ops
+from gemmtune.kernels.dispatch.call import Operation, Output, Tensors, call
+from gemmtune.kernels.dispatch.operands import check
+from gemmtune.kernels.formats.tensors import require_tensor
 
-_key = functools.lru_cache(maxsize=4096)(Int4x4Key)
 
-
-def int4x4_gemm(
-    a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor | None = None, config: Config | None = None
-) -> torch.Tensor:
+def int4x4_gemm(a: Tensor, b: Tensor, *, out: Tensor | None = None, config: Config | None = None) -> Tensor:
     """a @ b.T, exact in int32, for a [..., K / 2] and b [N, K / 2] as `pack_int4x4` returns them.
 
     The result goes into `out`, if given. `config` overrides the tables.
     """
-    tensors.require_tensor(a, "a")
-    tensors.require_tensor(b, "b")
-    if (a.dtype, b.dtype, b.dim()) != (torch.uint8, torch.uint8, 2):
-        raise InputError(
-            f"a and the matrix b must be uint8 from pack_int4x4, not {a.dtype} and {b.dtype} {list(b.shape)}"
-        )
-    checked(a, "a", (*a.shape[:-1], b.shape[1]), a)
-    checked(b, "b", b.shape, a)
-    if out is not None:
-        checked(out, "out", (*a.shape[:-1], b.shape[0]), a, torch.int32)
-    result = _op(a, b, *tensors.config_to_op(config)) if tensors.is_traced(a) else _multiply(a, b, out, config)
-    return tensors.deliver(result, out)
+    return call(INT4X4, (a, b), None, config, () if out is None else (out,))[0]
 
 
-def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None, config: Config | None) -> torch.Tensor:
-    (n, width), m = b.shape, a.shape[:-1].numel()
-    key = _key(n, 2 * width)
-    if out is None or not tensors.is_writable_in_place(out, a, b):
-        out = a.new_empty(*a.shape[:-1], n, dtype=torch.int32)
-    if m:
-        launch = dispatcher.current.launch_for(key, m, a.device, config)
-        launch(tensors.aligned(a.reshape(m, width)), tensors.aligned(b), out.view(m, n))
-    return out
+class Int4x4(Operation[None]):
+    def outputs(self, inputs: Tensors, form: None) -> Sequence[Output]:
+        a, b = inputs
+        require_tensor(a, "a")
+        require_tensor(b, "b")
+        if (a.dtype, b.dtype, b.dim()) != (torch.uint8, torch.uint8, 2):
+            found = f"{a.dtype} and {b.dtype} {list(b.shape)}"
+            raise InputError(f"a and the matrix b must be uint8 from pack_int4x4, not {found}")
+        check(a, "a", (*a.shape[:-1], b.shape[1]), a)
+        check(b, "b", b.shape, a)
+        return [Output("out", (*a.shape[:-1], b.shape[0]), torch.int32)]
+
+    def problem(self, inputs: Tensors, form: None) -> Problem[Key] | None:
+        a, b = inputs
+        key, m = Int4x4Key(len(b), 2 * b.shape[1]), a.shape[:-1].numel()
+        return Problem(key, m) if m else None
+
+    def traced(self, inputs: Tensors, form: None, instance: str | None, kbatch: int) -> Sequence[Tensor]:
+        return [_op(*inputs, instance, kbatch)]
 
 
-@torch.library.custom_op("gemmtune::int4x4_gemm", mutates_args=())
-def _op(a: torch.Tensor, b: torch.Tensor, instance: str | None, kbatch: int) -> torch.Tensor:
-    return _multiply(a, b, None, tensors.config_from_op(instance, kbatch))
+def _run(a: Tensor, b: Tensor, instance: str | None, kbatch: int) -> Tensor:
+    return int4x4_gemm(a, b, config=custom_ops.config_of(instance, kbatch))
 
 
-_op.register_fake(lambda a, b, *rest: a.new_empty(*a.shape[:-1], b.shape[0], dtype=torch.int32))
+INT4X4 = Int4x4()
+_op = custom_ops.define(
+    "int4x4_gemm", _run, lambda a, b, *rest: a.new_empty(*a.shape[:-1], b.shape[0], dtype=torch.int32)
+)

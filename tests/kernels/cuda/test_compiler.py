@@ -34,8 +34,8 @@ def test_a_sample_of_instances_compiles_without_defects(family, device, stride):
 @pytest.mark.parametrize("op", sweep.OPS[1:])
 def test_a_sample_of_each_other_operations_instances_compiles_without_defects(op, monkeypatch):
     monkeypatch.setattr(devices, "describe", lambda device: H100)
-    sample = sweep.cuda_cases(op, None, stride=29 if op in ("int8", "grouped") else 7)
-    cubins = [catalog.instances(op)[config.instance].cubin(key, H100) for key, _, config in sample]
+    sample = sweep.cuda_cases(op, None, stride=29 if op in ("int8", "grouped", "grouped-int8") else 7)
+    cubins = [catalog.instances(key)[config.instance].cubin(key, H100) for key, _, config in sample]
     assert {cubin[:4] for cubin in cubins} == {b"\x7fELF"}
 
 
@@ -44,7 +44,7 @@ def test_a_sample_of_each_other_operations_instances_compiles_without_defects(op
     [("hopper-128x256x128-w2x1-s4", 192, "wgmma was serialised"), ("ampere-64x256x128-w2-s2", 256, "spill")],
 )
 def test_an_instance_that_would_run_badly_is_rejected(name, block_m, defect):
-    oversized = dataclasses.replace(catalog.instances("int4")[name], block_m=block_m, stages=2)
+    oversized = dataclasses.replace(catalog.instances(KEY)[name], block_m=block_m, stages=2)
     with pytest.raises(CompileError, match=defect):
         oversized.compile(KEY, H100)
 

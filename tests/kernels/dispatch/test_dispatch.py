@@ -14,10 +14,9 @@ from gemmtune.kernels.cuda.devices import describe, environment
 from gemmtune.kernels.dispatch import catalog, dispatcher
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.dispatch.fallback import fallbacks
-from gemmtune.kernels.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu.instances import CpuInstance
 from gemmtune.kernels.formats.int4.format import Int4Key
-from gemmtune.kernels.ops.packed.workload import random_weights
-from tests.samples import A100, H100, H200, KEY, L4, LARGE, MI300, SMALL, assert_product, entry, python
+from tests.samples import A100, H100, H200, KEY, L4, LARGE, MI300, SMALL, assert_product, entry, python, random_weights
 
 CPU = torch.device("cpu")
 TINY = Int4Key(64, 512)
@@ -123,7 +122,7 @@ def test_an_instance_that_does_not_compile_falls_back(tmp_path, monkeypatch, ran
 
 
 def test_the_plans_that_are_kept_are_bounded(monkeypatch):
-    monkeypatch.setattr(dispatcher, "MAX_PLANS", 3)
+    monkeypatch.setattr("gemmtune.kernels.dispatch.call.MAX_PLANS", 3)
     for m in range(1, 9):
         call(m)
     assert len(dispatcher.current.plans) <= 3

@@ -1,4 +1,4 @@
-// Stands in for the product's header of this name, and for CUDA's built-in names.
+// Stands in for the problem's header of this name, and for CUDA's built-in names.
 #pragma once
 #include "instance.cuh"
 #include "machine.h"

@@ -1,4 +1,4 @@
-// Stands in for the product's header of this name.
+// Stands in for the problem's header of this name.
 #pragma once
 #include "ptx.cuh"
 
@@ -31,7 +31,7 @@ void mma(Sum* d, const u32* a, const u32* b, Dot dot) {
     for (int t = 0; t < 8; t++) d[i] += dot(as[t % 4][i / 2 + t / 4 * 2], bs[column * 4 + t % 4][t / 4]);
   }
 }
-inline void multiply_add(float* d, const u32 (&a)[4], const u32* b) {
+inline void mma_halves(float* d, const u32 (&a)[4], const u32* b) {
   mma(d, a, b, [](u32 x, u32 y) { return widen(x) * widen(y) + widen(x >> 16) * widen(y >> 16); });
 }
 inline void mma_bytes(int* d, const u32 (&a)[4], const u32 (&b)[2]) {

@@ -1,4 +1,4 @@
-// Stands in for the product's header of this name.
+// Stands in for the problem's header of this name.
 #pragma once
 #include "ptx.cuh"
 

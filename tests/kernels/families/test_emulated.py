@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from gemmtune.kernels import Config, grouped_gemm, int4x4_gemm, pack_int4x4, quantize_int4
-from gemmtune.kernels.core.keys import registry
 from gemmtune.kernels.core.keys.batched import BatchedKey
 from gemmtune.kernels.core.keys.grouped import GroupedKey
 from gemmtune.kernels.core.keys.int4x4 import MAX_K, Int4x4Key
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.int8.format import Int8Key
+from gemmtune.tuner.measure import workloads
 from tests.kernels import emulator, sweep
 from tests.samples import assert_product
 
@@ -30,7 +30,10 @@ def _emulated(machine, monkeypatch):
     machine.install(monkeypatch)
 
 
-@pytest.mark.parametrize(("op", "stride"), [("int4", 37), ("int8", 41), ("grouped", 19), ("batched", 5), ("int4x4", 9)])
+@pytest.mark.parametrize(
+    ("op", "stride"),
+    {"int4": 37, "int8": 41, "grouped": 23, "grouped-int8": 61, "grouped-plain": 7, "batched": 5, "int4x4": 9}.items(),
+)
 def test_a_sample_of_instances_matches_float64(op, stride):
     assert sweep.check_all(sweep.cuda_cases(op, CPU, stride, size=1 if op.startswith("int") else 2), CPU) >= 3
 
@@ -71,7 +74,7 @@ def test_int4x4_is_exact_at_its_largest_sum():
     ids=str,
 )
 def test_the_tuners_exact_inputs_give_no_error_at_all(key):
-    problem, workload = Problem(key, 11), registry.operation(key.op).workload(key, CPU, True)
+    problem, workload = Problem(key, 11), workloads.workload(key, CPU, True)
     case = workload.case(problem.m)
-    case.direct(catalog.competitors(key, emulator.DEVICE)[0].bind(problem, 2, CPU))(workload.weights)
+    case.direct(Config(catalog.competitors(key, emulator.DEVICE)[0].name, 2))(workload.weights)
     assert case.error() == 0

@@ -11,15 +11,14 @@ from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.cuda.devices import describe
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.int4.format import Int4Key
-from gemmtune.kernels.ops.packed.workload import random_weights
 from tests.kernels import sweep
-from tests.samples import ROOT, assert_product
+from tests.samples import KEY, ROOT, assert_product, random_weights
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 
 
 def on_gpu(family):
-    if family not in catalog.families("int4", describe(GPU)):
+    if family not in catalog.families(KEY, describe(GPU)):
         pytest.skip(f"this GPU does not run the {family} family")
     return sweep.instances_of("int4", family, GPU)
 
@@ -40,7 +39,18 @@ def test_the_cpu_family_really_splits_k():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("op", "seeds"), [("int4", 2), ("int8", 1), ("grouped", 2), ("batched", 4), ("int4x4", 2)])
+@pytest.mark.parametrize(
+    ("op", "seeds"),
+    [
+        ("int4", 2),
+        ("int8", 1),
+        ("grouped", 2),
+        ("grouped-int8", 1),
+        ("grouped-plain", 2),
+        ("batched", 4),
+        ("int4x4", 2),
+    ],
+)
 def test_every_cuda_instance_matches_float64(op, seeds):
     assert sweep.check_all(sweep.cuda_cases(op, GPU, seeds=seeds), GPU)
 

@@ -12,7 +12,7 @@ INTERPRET = """
 import torch
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.int4.format import Int4Key
-from gemmtune.kernels.ops.packed.workload import random_weights
+from tests.samples import random_weights
 from gemmtune.kernels.core.problem import Problem
 from tests.samples import assert_product
 
@@ -27,7 +27,7 @@ for name, key, m, kbatch in [
     w, values = random_weights(key, cpu)
     x, bias = (torch.randn(m, key.k) + 0.5).half(), torch.randn(key.n).half() if kbatch < 3 else None
     y = torch.full((m, key.n), torch.nan).half()
-    catalog.instances("int4")[name].bind(Problem(key, m), kbatch, cpu)(x, key.k, w.data, bias, y)
+    catalog.instances(key)[name].bind(Problem(key, m), kbatch, (x, w.data, bias, y))(x, w.data, bias, y)
     assert_product(y, x, values, bias)
     print(name)
 """
@@ -48,7 +48,7 @@ def test_the_interpreted_kernel_matches_float64():
 def test_the_kernel_compiles_for_gfx942(position, key):
     from triton.backends.compiler import GPUTarget
 
-    from gemmtune.kernels.ops.int4.triton_kernel import gemm
+    from gemmtune.kernels.families.triton.main_loop import gemm
 
     instance = catalog.competitors(key, MI300)[position]
     constants = instance.constants(key)

@@ -9,8 +9,7 @@ from gemmtune.kernels.cuda import compiler
 from gemmtune.kernels.cuda.devices import describe
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.int4.format import Int4Key
-from gemmtune.kernels.ops.packed.workload import random_weights
-from tests.samples import assert_product, python
+from tests.samples import assert_product, python, random_weights
 
 N, K = 200, 384
 GPU = torch.device("cuda:0")
@@ -181,7 +180,7 @@ FIRST_CALL = """
 import sys, torch
 from gemmtune.kernels import Config, int4_gemm
 from gemmtune.kernels.formats.int4.format import Int4Key
-from gemmtune.kernels.ops.packed.workload import random_weights
+from tests.samples import random_weights
 from tests.samples import assert_product
 
 for n, config in ((4096, None), (1000, None), (1000, Config("triton-16x64x128-w4-s2", 2))):  # tuned, untuned, Triton

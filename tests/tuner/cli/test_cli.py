@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gemmtune.db import measurements
-from gemmtune.kernels.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu.instances import CpuInstance
 from gemmtune.tuner.shapes.presets import parse_ms
 
 TUNE = "tune --shape 128x512 --m 1,16 --trials 2 --device cpu"

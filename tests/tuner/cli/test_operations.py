@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from gemmtune.kernels.core.keys.grouped import GroupedKey
-from gemmtune.kernels.families.cpu import CpuInstance
-from gemmtune.kernels.ops.grouped.workload import GroupedWorkload
+from gemmtune.kernels.families.cpu.instances import CpuInstance
+from gemmtune.tuner.measure.workloads.grouped import GroupedWorkload
 
 WORKLOADS = {
     "int8": ("72x200", "--op int8 --dtype bf16", "floor"),

@@ -6,7 +6,7 @@ import torch
 from gemmtune.kernels.core.errors import CompileError
 from gemmtune.kernels.core.problem import Config, Problem
 from gemmtune.kernels.dispatch import catalog
-from gemmtune.kernels.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu.instances import CpuInstance
 from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.tuner.measure import local, timer
 from gemmtune.tuner.measure.local import LocalWorker

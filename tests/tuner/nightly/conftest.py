@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from gemmtune.kernels.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu.instances import CpuInstance
 from gemmtune.tuner.cli import main
 from gemmtune.tuner.nightly import job_file, nightly_run
 from gemmtune.tuner.search.ranker import Ranker

@@ -11,7 +11,7 @@ from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.keys.ck import CkKey
 from gemmtune.kernels.core.problem import Config, Problem
 from gemmtune.kernels.core.table import Entry, Row, Timing
-from gemmtune.kernels.families.cpu import CpuInstance
+from gemmtune.kernels.families.cpu.instances import CpuInstance
 from gemmtune.reports import export
 from gemmtune.tuner.tuning.key_tuner import KeyTuner
 from gemmtune.tuner.workers import supervisor

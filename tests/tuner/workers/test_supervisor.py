@@ -163,13 +163,13 @@ class WildPointer:
 
 
 def worker_with_a_wild_kernel(culprit):
-    instance = catalog.instances("int4")[culprit.instance]
+    instance = catalog.instances(PROBLEM.key)[culprit.instance]
     bind = type(instance).bind
 
     def wild_bind(self, *rest):
         launch = bind(self, *rest)
         return (
-            (lambda x, stride, w, bias, out: launch(x, stride, w, bias, WildPointer())) if self == instance else launch
+            (lambda x, w, bias, out: launch(x, w, bias, WildPointer())) if self == instance else launch
         )
 
     type(instance).bind = wild_bind

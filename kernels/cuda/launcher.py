@@ -1,0 +1,47 @@
+"""Follows a LaunchSpec, on torch's current stream."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from gemmtune.kernels.cuda import driver
+from gemmtune.kernels.cuda.launch_spec import LaunchSpec
+
+Launch = Callable[..., None]  # takes a call's operands: its inputs, some of which may be None, and then its outputs
+
+
+def launcher(spec: LaunchSpec, index: int) -> Launch:
+    """Every eager call goes through this, so it keeps to local names, and to the calls behind torch.cuda's wrappers."""
+    function, grid = driver.load(spec.cubin, spec.entry, spec.shared_bytes, index), spec.grid
+    shape, scratch_bytes = (grid.blocks, spec.threads, spec.shared_bytes, grid.cluster), grid.scratch_bytes
+    current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
+    allocate, free = torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
+
+    def prepare(stream: int, *addresses: int) -> driver.Send:
+        argument = spec.argument.pack(addresses, functools.partial(driver.tensor_map, index))
+        return driver.sender(function, driver.launch_config(*shape, stream), argument)
+
+    def launch(*operands: torch.Tensor | None) -> None:
+        stream, scratch = current_stream(index), 0
+        if scratch_bytes:  # Scratch of its own makes a call safe beside any other, in any stream or graph.
+            if current_device() == index:
+                scratch = allocate(scratch_bytes, stream)
+            else:
+                scratch = torch.cuda.caching_allocator_alloc(scratch_bytes, index, stream)
+        try:
+            send = _prepared(prepare, stream, *[0 if each is None else each.data_ptr() for each in operands], scratch)
+            if send()[0]:  # Perhaps another device is current, or this thread has not used CUDA yet.
+                with driver.on_device(index):
+                    driver.checked(send())
+        finally:
+            if scratch:
+                free(scratch)
+
+    return launch
+
+
+# torch's allocator hands out the same addresses again and again, so most calls find their argument packed.
+@functools.lru_cache(maxsize=1 << 14)
+def _prepared(prepare: Callable[..., driver.Send], *numbers: int) -> driver.Send:
+    return prepare(*numbers)

@@ -1,0 +1,1 @@
+"""mma.sync and cp.async, for sm_80 and later."""

@@ -1,0 +1,1 @@
+"""Tiled torch operations with a real K split. They run on any torch device."""

@@ -1,0 +1,1 @@
+"""wgmma, TMA and clusters, for sm_90."""

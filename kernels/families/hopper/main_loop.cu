@@ -1,0 +1,154 @@
+// out[M, N] = x[M, K] * dequantise(w[N, K])^T on sm_90, for any operation with packed weights.
+//
+// The operands are swapped: weights are dequantised straight into wgmma's register operand, and tokens are its N,
+// so a few tokens waste little. One producer thread fills the pipeline's stages by TMA. The consumers form K_SLICES
+// slices that take turns at the stages; each warpgroup multiplies N_FRAGMENTS weight tiles by all BLOCK_M tokens.
+//
+// The operation names four types in components.cuh: Decoder, Mma, Epilogue and ProblemVisitor.
+#include "cluster_k.cuh"
+#include "components.cuh"
+#include "stream_k.cuh"
+
+constexpr int TILE_N = Decoder::TILE_N, TILE_K = Decoder::TILE_K, TILE_BYTES = Decoder::TILE_BYTES;
+constexpr int TILE_MMAS = TILE_K / Mma::K;
+constexpr int N_TILES = BLOCK_N / TILE_N, K_TILES = BLOCK_K / TILE_K;  // in a stage
+constexpr int SLICE_WARPS = N_TILES / N_FRAGMENTS * 4, CONSUMER_WARPS = K_SLICES * SLICE_WARPS;
+constexpr int BATCH = 2;  // wgmmas for each weight tile between two commits
+// One TMA copy of activations brings 128 bytes of each token, as if they held 16-bit values.
+constexpr int BOX_MMAS = 4, BOX_HALVES = 64, BOX_BYTES = BLOCK_M * 128, BOXES = K_TILES * TILE_MMAS / BOX_MMAS;
+constexpr int X_STAGE_BYTES = BOXES * BOX_BYTES, W_STAGE_BYTES = N_TILES * K_TILES * TILE_BYTES;
+
+using Weights = Decoder::Weights;
+#if STREAM_K
+using Arguments = ProblemVisitor<TensorMap, Weights, Epilogue, StreamKScheduler>;
+#else
+using Arguments = ProblemVisitor<TensorMap, Weights, Epilogue, ClusterScheduler>;
+#endif
+
+// A position in the pipeline. Shared memory holds every stage's activations, then every stage's weights,
+// then the problem visitor's storage, and last the barriers.
+struct Pipeline {
+  u32 memory, barriers;
+  int stage = 0;
+  u32 parity = 0;
+
+  DEVICE u32 activations() const { return memory + stage * X_STAGE_BYTES; }
+  DEVICE u32 weights(int n_tile, int k_tile) const {
+    return memory + STAGES * X_STAGE_BYTES + stage * W_STAGE_BYTES + (n_tile * K_TILES + k_tile) * TILE_BYTES;
+  }
+  DEVICE u32 storage() const { return barriers - VISITOR_BYTES; }
+  DEVICE Barrier barrier(int index) const { return {barriers + index * 8}; }
+  DEVICE Barrier filled() const { return barrier(stage); }
+  DEVICE Barrier emptied() const { return barrier(STAGES + 1 + stage); }
+  DEVICE Barrier sums_arrived() const { return barrier(STAGES); }
+  DEVICE void advance(int stages) {
+    stage += stages;
+    if (stage >= STAGES) stage -= STAGES, parity ^= 1;
+  }
+};
+
+DEVICE void produce(const Arguments& args, Pipeline pipeline) {
+  const u64 policy = cache_policy(args.reads_weights_once());
+  args.for_each(pipeline.storage(), [&](const WorkTile& work, const TensorMap& x, const Weights& w, const Epilogue&) {
+#pragma unroll 1
+    for (int step = work.first; step < work.last; step++, pipeline.advance(1)) {
+      pipeline.emptied().wait(pipeline.parity ^ 1);
+      pipeline.filled().arrive_expecting(X_STAGE_BYTES + W_STAGE_BYTES);
+      UNROLL for (int n = 0; n < N_TILES; n++) {
+        UNROLL for (int k = 0; k < K_TILES; k++) {
+          const char* tile = w.tile(work.column / TILE_N + n, step * K_TILES + k);
+          copy_bulk(pipeline.weights(n, k), tile, TILE_BYTES, pipeline.filled(), policy);
+        }
+      }
+      UNROLL for (int box = 0; box < BOXES; box++) {
+        const int k = step * (BOXES * BOX_HALVES) + box * BOX_HALVES;
+        copy_box(pipeline.activations() + box * BOX_BYTES, x, k, work.token, pipeline.filled());
+      }
+    }
+  });
+}
+
+// Multiplies this slice's stages of a work tile into `sums`. One batch of wgmmas runs while the next is dequantised.
+DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, int steps, int member) {
+  u32 operands[2][N_FRAGMENTS][BATCH][4];
+  Barrier previous = {0};
+  pin(sums.values);
+#pragma unroll 1
+  for (int step = 0; step < steps; step += K_SLICES, pipeline.advance(K_SLICES)) {
+    pipeline.filled().wait(pipeline.parity);
+    const u64 activations = swizzled_operand(pipeline.activations());
+    UNROLL for (int k = 0; k < K_TILES; k++) {
+      Decoder decoders[N_FRAGMENTS];
+      UNROLL for (int s = 0; s < N_FRAGMENTS; s++) decoders[s].load(pipeline.weights(member / 4 * N_FRAGMENTS + s, k),
+                                                                    member % 4);
+
+      UNROLL for (int batch = 0; batch < TILE_MMAS / BATCH; batch++) {
+        auto& a = operands[batch % 2];
+        wgmma_wait<1>();  // The batch that last read `a` is done, and with it, at batch 1, the previous stage.
+        if (k == 0 && batch == 1 && step > 0 && lane_id() == 0) previous.arrive();
+        UNROLL for (int s = 0; s < N_FRAGMENTS; s++) {
+          UNROLL for (int i = 0; i < BATCH; i++) decoders[s].decode(batch * BATCH + i, a[s][i]);
+        }
+        pin(a);
+        wgmma_fence();
+        UNROLL for (int i = 0; i < BATCH; i++) {
+          const int mma = k * TILE_MMAS + batch * BATCH + i;
+          const u64 b = activations + (mma / BOX_MMAS * BOX_BYTES + mma % BOX_MMAS * 32) / 16;
+          UNROLL for (int s = 0; s < N_FRAGMENTS; s++) Mma::run(sums.values[s], a[s][i], b);
+        }
+        wgmma_commit();
+      }
+    }
+    previous = pipeline.emptied();
+  }
+  wgmma_wait<0>();
+  pin(sums.values);
+  if (STREAM_K && lane_id() == 0) previous.arrive();
+}
+
+DEVICE void consume(const Arguments& args, Pipeline pipeline, int warp) {
+  const int slice = warp / SLICE_WARPS, member = warp % SLICE_WARPS;
+  pipeline.advance(slice);
+  args.for_each(pipeline.storage(), [&](const WorkTile& work, const TensorMap&, const Weights&, const Epilogue& out) {
+    const int column = work.column + member / 4 * N_FRAGMENTS * TILE_N + member % 4 * 16;
+    Accumulator sums;
+    sums.start(out, work.token, column, work.first + slice == 0);
+    const int steps = work.last - work.first - slice;
+    if (!SEVERAL_PROBLEMS || steps > 0) multiply(sums, pipeline, steps, member);  // One of several may have none.
+#if STREAM_K
+    if (work.split_tile >= 0 && !PartialSums(args.scratch, args.scheduler, work.split_tile, warp).complete(sums))
+      return;
+#else
+    if (K_SLICES > 1 || args.scheduler.kbatch > 1)
+      return ClusterSum::store(sums, args.scheduler, out, work.token, work.column, warp, pipeline.memory,
+                                      pipeline.sums_arrived());
+#endif
+    sums.store(out, work.token, column);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Arguments args) {
+  constexpr int BARRIERS = 2 * STAGES + 1, READY_ID = 1, READY_THREADS = CONSUMER_WARPS * 32 + 32;
+  constexpr int SWIZZLE_ALIGNMENT = 1024;
+  extern __shared__ __align__(SWIZZLE_ALIGNMENT) char memory[];
+  const Pipeline pipeline = {shared_address(memory), shared_address(memory) + SHARED_BYTES - BARRIERS * 8};
+  const int warp = warp_id();
+  args.prepare(pipeline.storage());
+
+  if (warp >= CONSUMER_WARPS) {
+    if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
+    if (warp > CONSUMER_WARPS) return;
+    if (elect_one()) {
+      prefetch(args.first_activations());
+      UNROLL for (int i = 0; i < BARRIERS; i++) pipeline.barrier(i).init(i <= STAGES ? 1 : SLICE_WARPS);
+      publish_barriers();
+    }
+    __syncwarp();
+    threads_arrive<READY_ID, READY_THREADS>();  // The first copies need not wait for the consumers.
+    if (elect_one()) produce(args, pipeline);
+  } else {
+    if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
+    threads_sync<READY_ID, READY_THREADS>();
+    consume(args, pipeline, warp);
+  }
+}

@@ -1,0 +1,110 @@
+"""The triton family's instances."""
+
+import contextlib
+import functools
+import importlib.util
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from gemmtune.kernels.core.errors import CompileError
+from gemmtune.kernels.core.keys.dense import TILE_K, DenseKey
+from gemmtune.kernels.core.problem import Device, Problem, ceil_div
+from gemmtune.kernels.families.instance import Family, Footprint, Launch, Operands, TiledInstance, python_source_hash
+from gemmtune.kernels.families.strides import as_rows, row_stride, with_layouts
+from gemmtune.kernels.formats.tensors import TORCH_DTYPES
+
+_REDUCE_BLOCK = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class TritonInstance(TiledInstance[DenseKey]):
+    family: ClassVar[str] = "triton"
+    warps: int
+    stages: int
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}-w{self.warps}-s{self.stages}"
+
+    @property
+    def kbatches(self) -> Sequence[int]:
+        return (1, 2, 4, 8)
+
+    def source_hash(self) -> str:
+        return python_source_hash(Path(__file__).with_name("main_loop.py"))
+
+    def footprints(self, problem: Problem[DenseKey], kbatches: Sequence[int], device: Device) -> list[Footprint]:
+        return [self.split_k_footprint(problem, kbatch, device, self.stages, self.warps) for kbatch in kbatches]
+
+    def constants(self, key: DenseKey) -> dict[str, int | bool]:
+        return {
+            "N": key.n,
+            "K": key.k,
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "TILE_GROUPS": key.tile_groups,
+            "ZERO_POINTS": key.zero_points,
+        }
+
+    def load(self, problem: Problem[DenseKey], kbatch: int, device: torch.device) -> None:
+        key = problem.key
+        x = as_rows(torch.zeros(problem.m, key.k, dtype=TORCH_DTYPES[key.dtype], device=device))
+        w, out = x.new_zeros(key.weight_bytes(), dtype=torch.uint8), x.new_empty(problem.m, key.n)
+        for bias in (None, x.new_zeros(key.n)):  # Triton compiles for each.
+            self.bind(problem, kbatch, (x, w, bias, out))(x, w, bias, out)
+
+    def bind(self, problem: Problem[DenseKey], kbatch: int, operands: Operands) -> Launch:
+        bind_arranged = functools.partial(self._bind_arranged, problem, kbatch)
+        return with_layouts((as_rows, None, torch.Tensor.contiguous), operands, bind_arranged)
+
+    def _bind_arranged(self, problem: Problem[DenseKey], kbatch: int, operands: Operands) -> Launch:
+        from triton.runtime.errors import OutOfResources
+
+        from gemmtune.kernels.families.triton.main_loop import gemm, reduce
+
+        key, m, stride, device = problem.key, problem.m, row_stride(operands[0]), operands[0].device
+        parts, count = min(kbatch, key.k_tiles), m * key.n
+        grid = (ceil_div(m, self.block_m), ceil_div(key.n, self.block_n), parts)
+        # Triton's default for FP fusion differs between its releases.
+        options = {**self.constants(key), "num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
+        def on_device() -> Any:
+            return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+        def sums_for(out: torch.Tensor) -> torch.Tensor:
+            return out if parts == 1 else out.new_empty(parts, count, dtype=torch.float32)
+
+        def launch(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+            with on_device():
+                gemm[grid](x, w, bias, sums := sums_for(out), m, stride, **options)
+                if parts > 1:
+                    reduce[(ceil_div(count, _REDUCE_BLOCK),)](
+                        sums, out, count, parts, _REDUCE_BLOCK, enable_fp_fusion=True
+                    )
+
+        try:
+            with on_device():
+                if kernel := gemm.warmup(*operands[:3], sums_for(operands[3]), m, stride, grid=grid, **options):
+                    kernel[grid]  # This loads it, without launching. The interpreter gives nothing to load.
+        except OutOfResources as error:
+            raise CompileError(str(error)) from None
+        return launch
+
+
+def _instances() -> Iterator[TritonInstance]:
+    """Two stages of the largest tile fit the 64 KB of shared memory that AMD's GPUs have."""
+    for block_m, (block_n, warps) in itertools.product((16, 32, 64, 128), ((64, 4), (128, 8))):
+        for stages in (2, 3) if block_m <= 32 else (2,):
+            yield TritonInstance(block_m, block_n, TILE_K, warps, stages)
+
+
+def _runs_on(device: Device) -> bool:
+    return (device.capability >= 80 or device.arch.startswith("gfx")) and importlib.util.find_spec("triton") is not None
+
+
+FAMILY = Family("triton", 1, _runs_on, _instances)

@@ -1,0 +1,24 @@
+// One packed tile of 64 output columns by 128 values of K. layout.py draws it.
+#pragma once
+#include "ptx.cuh"
+
+// A format's decoder derives from this, and adds:
+//   load(tile, quarter)  reads a lane's codes and scales for 16 columns, from the tile's address in shared memory
+//   decode(mma, a)       gives the weight fragment of the tile's MMA of that number
+struct PackedTile {
+  static constexpr int TILE_N = 64, TILE_K = 128, CODE_BYTES = TILE_N * TILE_K * BITS / 8;
+  static constexpr int SCALE_BYTES = TILE_GROUPS * TILE_N * SCALE_BITS / 8;
+  static constexpr int TILE_BYTES = CODE_BYTES + SCALE_BYTES + (ZERO_POINTS ? TILE_GROUPS * TILE_N : 0);
+  static constexpr int COLUMN_GAP = 1;  // The codes are ordered so that a lane gets neighbouring columns.
+
+  struct Weights {
+    const char* values;
+    int n_tiles, k_tiles;
+
+    // Past an edge this repeats the last tile: its products meet zero activations, or are never stored.
+    DEVICE const char* tile(int n_tile, int k_tile) const {
+      const char* row = values + (u64)(u32)min(n_tile, n_tiles - 1) * (u32)(k_tiles * TILE_BYTES);
+      return row + (u32)((BLOCK_K > TILE_K ? min(k_tile, k_tiles - 1) : k_tile) * TILE_BYTES);
+    }
+  };
+};

@@ -1,0 +1,1 @@
+"""16-bit activations times packed weights of any format."""

@@ -1,0 +1,85 @@
+"""The dense operation's kernels. Their operands are x, the packed weights, the bias and a contiguous output."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from gemmtune.kernels.core.keys.dense import TILE_K, TILE_N, DenseKey
+from gemmtune.kernels.core.problem import Problem, ceil_div
+from gemmtune.kernels.core.weight_format import WeightFormat
+from gemmtune.kernels.cuda.launch_spec import SCRATCH, Pointer, Struct
+from gemmtune.kernels.families.ampere import instances as ampere
+from gemmtune.kernels.families.binding import Binding, MainLoop, Matrix, WeightTile
+from gemmtune.kernels.families.cpu import instances as cpu
+from gemmtune.kernels.families.hopper import instances as hopper
+from gemmtune.kernels.families.instance import Kernels, Launch, Operands
+from gemmtune.kernels.families.strides import Layout, as_rows, row_stride
+from gemmtune.kernels.families.triton import instances as triton
+from gemmtune.kernels.formats.packed.layout import dequantize_tiles
+
+
+def kernels(key: DenseKey) -> Kernels:
+    return _kernels(type(key))
+
+
+@functools.cache
+def _kernels(key_type: type[DenseKey]) -> Kernels:
+    binding = DenseBinding(key_type.format)
+    cuda = hopper.family(binding, widest_key(key_type)), ampere.family(binding, TILE_K, ampere.PACKED)
+    return Kernels(*cuda, *[triton.FAMILY] * (key_type.op == "int4"), cpu.family(_on_cpu))
+
+
+def widest_key(key_type: type[DenseKey]) -> DenseKey:
+    """The one whose tiles take the most shared memory."""
+    format = key_type.format
+    return key_type(
+        TILE_N, TILE_K, "fp16", min(size for size in format.group_sizes if size > 0), format.has_zero_points
+    )
+
+
+def packed_constants(key: DenseKey) -> dict[str, int]:
+    return {
+        "BITS": key.bits,
+        "SCALE_BITS": key.format.scale_type.bits,
+        "BF16": int(key.dtype == "bf16"),
+        "TILE_GROUPS": key.tile_groups,
+        "ZERO_POINTS": int(key.zero_points),
+        "EVEN_N": int(key.n % 2 == 0),
+    }
+
+
+def packed_weights(operand: int, key: DenseKey) -> Struct:
+    return {"values": Pointer(operand), "n_tiles": key.n_tiles, "k_tiles": key.k_tiles}
+
+
+class DenseBinding(Binding[DenseKey]):
+    tile = staticmethod(functools.lru_cache(maxsize=256)(WeightTile.packed))  # Every footprint asks.
+    constants = staticmethod(packed_constants)
+
+    def __init__(self, format: WeightFormat) -> None:
+        self.decoder, self.registers_a_tile = format.decoder, format.decoder_registers
+
+    def layouts(self, key: DenseKey) -> Sequence[Layout | None]:
+        return as_rows, None, torch.Tensor.contiguous
+
+    def argument(self, problem: Problem[DenseKey], operands: Operands, loop: MainLoop) -> Struct:
+        key, m = problem.key, problem.m
+        return {
+            "x": loop.activations(Matrix(0, row_stride(operands[0]) * 2, key.k * 2, m)),
+            "scratch": SCRATCH,
+            "w": packed_weights(1, key),
+            "out": {"values": Pointer(3), "bias": Pointer(2), "m": m, "n": key.n},
+        }
+
+
+def reader(tiles: torch.Tensor, key: DenseKey) -> cpu.Reader:
+    def read(n: slice, k: slice) -> torch.Tensor:
+        rows, columns = slice(n.start // TILE_N, ceil_div(n.stop, TILE_N)), slice(k.start // TILE_K, k.stop // TILE_K)
+        return dequantize_tiles(tiles[rows, columns], key)
+
+    return read
+
+
+def _on_cpu(key: DenseKey, multiply: cpu.Multiply) -> Launch:
+    return lambda x, w, bias, out: multiply(x.reshape(-1, key.k), reader(w, key), out.view(-1, key.n), bias)

@@ -1,0 +1,156 @@
+"""The grouped operation's kernels.
+
+Their operands are x, the weights, the bias and the residual of each group, then the counts, then each group's output.
+Stacked experts are one group, and a list has no counts. An output's rows are contiguous, on 4 bytes if N is even.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.keys.dense import TILE_K, DenseKey
+from gemmtune.kernels.core.keys.grouped import MAX_EXPERTS, GroupedKey
+from gemmtune.kernels.core.problem import Problem, ceil_div
+from gemmtune.kernels.core.weight_format import CudaType, WeightFormat
+from gemmtune.kernels.cuda.launch_spec import SCRATCH, Int64, Pointer, Struct
+from gemmtune.kernels.families.ampere import instances as ampere
+from gemmtune.kernels.families.binding import PLAIN_DECODER, Binding, MainLoop, Matrix, WeightTile
+from gemmtune.kernels.families.cpu import instances as cpu
+from gemmtune.kernels.families.hopper import instances as hopper
+from gemmtune.kernels.families.instance import Kernels, Launch, Operands
+from gemmtune.kernels.families.strides import Layout, aligned
+from gemmtune.kernels.ops.dense.kernels import packed_constants, packed_weights, reader, widest_key
+
+_HERE = Path(__file__).parent
+_STACKED, _LISTED = CudaType("StackedProblems", _HERE / "stacked.cuh"), CudaType("ListedProblems", _HERE / "listed.cuh")
+
+
+def kernels(key: GroupedKey) -> Kernels:
+    return _kernels(registry.format_key_type(key.format) if key.format else None, bool(key.groups))
+
+
+@functools.cache
+def _kernels(key_type: type[DenseKey] | None, is_listed: bool) -> Kernels:
+    binding, on_cpu = GroupedBinding(key_type.format if key_type else None, is_listed), cpu.family(_on_cpu)
+    if key_type is None:
+        return Kernels(ampere.family(binding, WeightTile.plain(16).depth, ampere.PLAIN), on_cpu)
+    widest = GroupedKey.of(widest_key(key_type), experts=MAX_EXPERTS)
+    return Kernels(hopper.family(binding, widest), ampere.family(binding, TILE_K, ampere.PACKED), on_cpu)
+
+
+class Group(NamedTuple):
+    x: torch.Tensor
+    w: torch.Tensor
+    bias: torch.Tensor | None
+    residual: torch.Tensor | None
+    out: torch.Tensor
+
+
+def _groups(operands: Operands) -> list[Group]:
+    count = len(operands) // 5
+    return [Group(*operands[4 * index : 4 * index + 4], operands[index - count]) for index in range(count)]
+
+
+class GroupedBinding(Binding[GroupedKey]):
+    epilogue = CudaType("ResidualEpilogue", _HERE / "residual_epilogue.cuh")
+    several_problems = True
+
+    def __init__(self, format: WeightFormat | None, is_listed: bool) -> None:
+        self.decoder, self.visitor = format.decoder if format else PLAIN_DECODER, _LISTED if is_listed else _STACKED
+        # Found by compiling every instance in the widest format.
+        self.registers, self.registers_a_tile = 4, 6 + (format.decoder_registers if format else 0)
+
+    def tile(self, key: GroupedKey) -> WeightTile:
+        return WeightTile.packed(key.dense()) if key.format else WeightTile.plain(key.bits)
+
+    def constants(self, key: GroupedKey) -> dict[str, int]:
+        plain = {"BITS": key.bits, "BF16": int(key.dtype == "bf16"), "TRANSPOSED_W": 0}
+        even_n = all(n % 2 == 0 for n, _ in key.shapes)
+        return (packed_constants(key.dense()) if key.format else plain) | {
+            "EVEN_N": int(even_n),
+            "EXPERTS": key.experts,
+        }
+
+    def visitor_bytes(self, key: GroupedKey) -> int:
+        return 0 if key.groups else ceil_div(key.experts + 2, 32) * 32 * 8
+
+    def max_m_blocks(self, problem: Problem[GroupedKey], block_m: int) -> int:
+        """Each problem may end on a block with one row. So may the rows that the counts leave over."""
+        problems = problem.key.experts + (not problem.key.groups)
+        return min(problem.m, (problem.m + problems * (block_m - 1)) // block_m)
+
+    def layouts(self, key: GroupedKey) -> Sequence[Layout | None]:
+        own = aligned, None if key.format else aligned, torch.Tensor.contiguous, _with_contiguous_rows
+        return own * (key.experts if key.groups else 1)
+
+    def argument(self, problem: Problem[GroupedKey], operands: Operands, loop: MainLoop) -> Struct:
+        key, groups = problem.key, _groups(operands)
+        if not key.groups:
+            w, counts = groups[0].w, operands[4]
+            return {
+                **_operands(key, groups, 0, loop),
+                "expert_bytes": Int64(w.stride(0) * w.element_size()),
+                "counts": Pointer(4),
+                "count_stride": Int64(counts.stride(0) * counts.element_size() // 4),
+                "scratch": SCRATCH,
+            }
+        records, token = list[Struct](), 0
+        for index, (m, k) in enumerate(group.x.shape for group in groups):
+            if m:
+                place = {"steps": ceil_div(k, loop.block_k), "first_token": token}
+                records.append({**_operands(key, groups, index, loop), **place})
+                token += m + -m % loop.block_m
+        array = {str(index): records[min(index, len(records) - 1)] for index in range(key.experts)}
+        return {"groups": array, "scratch": SCRATCH, "count": len(records)}
+
+
+def _operands(key: GroupedKey, groups: Sequence[Group], index: int, loop: MainLoop) -> Struct:
+    """One group's Activations, Weights and Epilogue."""
+    (x, w, _, residual, out), first = groups[index], 4 * index
+    (m, k), n = x.shape, out.shape[1]
+    return {
+        "x": loop.activations(Matrix.of(first, x)),
+        "w": packed_weights(first + 1, key.dense((n, k))) if key.format else Matrix.of(first + 1, w).struct(),
+        "out": {
+            "values": Pointer(4 * len(groups) + 1 + index),
+            "bias": Pointer(first + 2),
+            "m": m,
+            "n": n,
+            "residual": Pointer(first + 3),
+            "stride": Int64(out.stride(0)),
+            "residual_stride": Int64(0 if residual is None else residual.stride(0)),
+        },
+    }
+
+
+def _with_contiguous_rows(residual: torch.Tensor) -> torch.Tensor:
+    return residual if residual.stride(1) == 1 else residual.contiguous()
+
+
+def _on_cpu(key: GroupedKey, multiply: cpu.Multiply) -> Launch:
+    def weights(w: torch.Tensor) -> cpu.Reader:
+        return reader(w, key.dense()) if key.format else lambda n, k: w[n, k].float()
+
+    @torch.inference_mode()
+    def launch(*operands: torch.Tensor) -> None:
+        groups = _groups(operands)
+        for x, w, bias, residual, out in groups if key.groups else _unstacked(groups[0], operands[4]):
+            multiply(x, weights(w), out, bias, residual)
+
+    return launch
+
+
+def _unstacked(experts: Group, counts: torch.Tensor) -> Iterator[Group]:
+    """Also fills the rows that the counts leave over."""
+    x, w, bias, residual, out = experts
+    edges = [0, *counts.clamp(0, len(x)).cumsum(0).tolist()]
+    out[edges[-1] :] = 0 if residual is None else residual[edges[-1] :]
+    for e, (a, b) in enumerate(itertools.pairwise(edges)):
+        yield Group(
+            x[a:b], w[e], None if bias is None else bias[e], None if residual is None else residual[a:b], out[a:b]
+        )

@@ -1,1 +1,0 @@
-"""16-bit activations times 4-bit weights."""

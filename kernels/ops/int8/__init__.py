@@ -1,1 +1,0 @@
-"""16-bit activations times 8-bit weights."""

@@ -1,0 +1,1 @@
+from .tuning.tune import tune as tune

@@ -1,0 +1,140 @@
+"""Random grouped problems, and the peers of `grouped_gemm`."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from gemmtune.kernels.core.keys.grouped import GroupedKey
+from gemmtune.kernels.dispatch.call import Tensors
+from gemmtune.kernels.formats.packed.weight import PackedWeight
+from gemmtune.kernels.formats.tensors import TORCH_DTYPES
+from gemmtune.kernels.ops.dense.gemm import dense_gemm
+from gemmtune.kernels.ops.grouped.gemm import GROUPED, Weights, grouped_gemm
+from gemmtune.tuner.measure import humming
+from gemmtune.tuner.measure.peer import Peer, Variants, floor
+from gemmtune.tuner.measure.reference import GuardedOutput, ReferenceRows
+from gemmtune.tuner.measure.workload import FEW_REFERENCE_ROWS, Case, Workload, plain_weights
+from gemmtune.tuner.measure.workloads.dense import random_weights
+
+TURNS = 128
+
+
+class GroupedWorkload(Workload):
+    """All the products' weights lie in one buffer, as bytes."""
+
+    key: GroupedKey
+
+    def __init__(self, key: GroupedKey, device: torch.device, exact: bool) -> None:
+        self.key, self.dtype = key, TORCH_DTYPES[key.dtype]
+        self._sizes = [
+            n * _padded(k) * 2 if key.bits == 16 else key.dense((n, k)).weight_bytes() for n, k in key.shapes
+        ]
+        self.weights = torch.empty(sum(self._sizes), dtype=torch.uint8, device=device)
+        values = self._fill(exact)  # One product's at a time, since they are eight times the size.
+        stacks = (([each], each.shape[2]) for each in values) if key.groups else [(values, key.k)]
+        self._references = [
+            ReferenceRows.of_floats(stack, (FEW_REFERENCE_ROWS, k), self.dtype, device, exact) for stack, k in stacks
+        ]
+
+    def case(self, m: int) -> Case:
+        return self._listed_case(m) if self.key.groups else self._stacked_case(m)
+
+    def listed(self, weights: torch.Tensor) -> list[Weights]:
+        parts = zip(weights.split(self._sizes), self.key.shapes, strict=True)
+        return [self._view(part, *shape) for part, shape in parts]
+
+    def stacked(self, weights: torch.Tensor) -> Weights:
+        return self._view(weights.view(self.key.experts, -1), self.key.n, self.key.k)
+
+    def counts(self, m: int) -> torch.Tensor:
+        """[turn, expert]. Each turn starts at the expert after the last one's busy experts."""
+        counts, busy = torch.tensor(self.key.row_counts(m), dtype=torch.int32), self.key.products(m)
+        return torch.stack([counts.roll(turn * busy) for turn in range(TURNS)]).to(self.weights.device)
+
+    def _listed_case(self, m: int) -> Case:
+        buffers = list(map(GuardedOutput, self._references, self.key.row_counts(m)))
+
+        def inputs(weights: torch.Tensor, turn: int) -> Tensors:
+            groups = ((own.x, w.data, None, None) for own, w in zip(buffers, self.listed(weights), strict=True))
+            return *itertools.chain(*groups), None
+
+        keys = tuple(self.key.dense(shape) if self.key.format else None for shape in self.key.shapes)
+        return self.case_of(m, buffers, GROUPED, keys, inputs, tuple(each.out for each in buffers))
+
+    def _stacked_case(self, m: int) -> Case:
+        counts, key = self.counts(m), self.key.dense() if self.key.format else None
+        buffer = GuardedOutput(self._references[0], m, torch.repeat_interleave(counts[0].long()))
+
+        def inputs(weights: torch.Tensor, turn: int) -> Tensors:
+            return buffer.x, self.stacked(weights).data, None, None, counts[turn]
+
+        return self.case_of(m, [buffer], GROUPED, (key,), inputs, (buffer.out,))
+
+    def _fill(self, exact: bool) -> Iterator[torch.Tensor]:
+        """Makes each product's weights, and yields their values."""
+        for w in self.listed(self.weights):
+            if isinstance(w, PackedWeight):
+                packed, values = random_weights(w.key, w.device, exact)
+                w.data.copy_(packed.data)
+            else:
+                values = w.copy_(plain_weights(w.shape, w.dtype, w.device, exact, w.shape[1]))
+            yield values[None]
+
+    def _view(self, data: torch.Tensor, n: int, k: int) -> Weights:
+        if self.key.bits == 16:
+            return data.view(self.dtype).view(*data.shape[:-1], n, -1)[..., :k]
+        key = self.key.dense((n, k))
+        return PackedWeight.of(data.unflatten(-1, (key.n_tiles, key.k_tiles, -1)), key)
+
+
+workload = GroupedWorkload
+
+
+def _padded(k: int) -> int:
+    return k + -k % 8
+
+
+def peers(key: GroupedKey, device: torch.device) -> Mapping[str, Peer]:
+    own = GroupedWorkload(key, device, exact=False)
+    counts = functools.lru_cache(maxsize=2)(own.counts)
+
+    @functools.lru_cache(maxsize=2)
+    def activations(m: int) -> torch.Tensor:
+        return torch.randn(m, key.k, device=device).to(own.dtype)
+
+    def split(m: int, turn: int) -> list[torch.Tensor]:
+        parts = activations(m).split(counts(m)[0 if key.groups else turn].tolist())
+        return [x[:, :k].contiguous() for x, (_, k) in zip(parts, key.shapes, strict=True)]
+
+    def ours() -> Variants:
+        weights = own.weights.clone()
+        if key.groups:
+            return [lambda m, turn: functools.partial(grouped_gemm, split(m, turn), own.listed(weights))]
+        w = own.stacked(weights)
+        return [lambda m, turn: functools.partial(grouped_gemm, activations(m), w, counts(m)[turn])]
+
+    def loop() -> Variants:
+        """It is told the counts, which in a real model would cost it a wait for the device."""
+        ws = own.listed(own.weights.clone())
+        return [lambda m, turn: _single_calls(split(m, turn), ws)]
+
+    def moe_kernel() -> Variants:
+        def inputs(m: int, turn: int) -> dict[str, torch.Tensor]:
+            return {"inputs": activations(m), "expert_layout": F.pad(counts(m)[turn].cumsum(0), (1, 0))}
+
+        dense = activations(1).new_empty(key.experts, key.n, key.k).normal_(std=0.02)
+        return humming.variants(key.dense(), dense, inputs)
+
+    size = own.weights.nbytes
+    found = {"gemmtune": Peer(ours, size), "floor": floor(key, own.weights), "loop": Peer(loop, size)}
+    if key.format and not key.groups and humming.supports(key.dense(), device):
+        found["humming"] = Peer(moe_kernel, size)
+    return found
+
+
+def _single_calls(xs: Sequence[torch.Tensor], ws: Sequence[Weights]) -> Callable[[], object]:
+    busy = [(x, w) for x, w in zip(xs, ws, strict=True) if len(x)]
+    return lambda: [dense_gemm(x, w) if isinstance(w, PackedWeight) else F.linear(x, w) for x, w in busy]
