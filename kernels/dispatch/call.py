@@ -72,7 +72,8 @@ def call(
             results = operation.traced(inputs, form, *((config.instance, config.kbatch) if config else (None, 1)))
         return [deliver(result, outs[index] if outs else None) for index, result in enumerate(results)]
 
-    dispatcher, signature = dispatcher or serving.current, None
+    dispatcher = dispatcher or serving.current
+    signature: Any = None
     try:
         tensors = [
             t is None or (type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT)

@@ -100,10 +100,10 @@ class NvrtcInstance(TiledInstance[K]):
             self.binding.max_m_blocks(problem, self.block_m),
             key.m_blocks(problem.m, self.block_m),
         )
-        n_blocks, steps, _, slots, *costs = self._stream_k(key, 1, device, resident)
+        n_blocks, steps, _, slots, handover, size = self._stream_k(key, 1, device, resident)
         tile, busy_tiles = (self.block_m, self.block_n, self.block_k, self.stages), busy_m_blocks * n_blocks
         for kbatch in kbatches:
-            split = StreamKScheduler(n_blocks, steps, kbatch, slots, *costs).split(m_blocks)
+            split = StreamKScheduler(n_blocks, steps, kbatch, slots, handover, size).split(m_blocks)
             if busy_tiles <= split.whole_tiles:  # Idle tiles come last, so they may be all that is split.
                 split = StreamKSplit(busy_m_blocks, n_blocks, steps, busy_tiles, 0, steps, 0)
             work = split.blocks(slots), split.longest_steps(slots) * self.block_k, ceil_div(busy_tiles, slots)

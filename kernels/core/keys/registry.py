@@ -56,7 +56,7 @@ def make_key(op: str, fields: Mapping[str, FieldValue]) -> Key:
         if type(value) is not types[name]:
             raise InputError(f"{value!r} is not a valid {name}")
     try:
-        return KEY_TYPES[op](**fields)  # type: ignore[arg-type]
+        return KEY_TYPES[op](**fields)
     except TypeError:
         raise InputError(f"{op} needs the fields {', '.join(types)}") from None
 

@@ -50,7 +50,8 @@ def quantize(format: str, weight: torch.Tensor, group_size: int, zero_points: bo
     """Rounds to nearest, for a format whose codes are consecutive integers."""
     _require_matrix(weight, "weight")
     dtype_name(weight.dtype, "weight")
-    key = packed_key(format, *weight.shape[-2:], weight.dtype, group_size, zero_points)
+    n, k = weight.shape[-2:]
+    key = packed_key(format, n, k, weight.dtype, group_size, zero_points)
     return _in_slices(weight, key, lambda at: _round_to_nearest(weight[at], key)), key
 
 
@@ -73,7 +74,8 @@ def _in_slices(source: torch.Tensor, key: DenseKey, tiles_of: Callable[[Index], 
     data = source.new_empty(*experts, key.n_tiles, key.k_tiles, key.tile_bytes, dtype=torch.uint8)
     step = max(1, max(source.numel() // SLICES, MIN_SLICE_VALUES) // (TILE_N * key.k))
     for *expert, first in itertools.product(*map(range, experts), range(0, key.n_tiles, step)):
-        data[*expert, first : first + step] = tiles_of((*expert, slice(first * TILE_N, (first + step) * TILE_N)))
+        rows = slice(first * TILE_N, (first + step) * TILE_N)
+        data[tuple(expert)][first : first + step] = tiles_of((*expert, rows))
     return data
 
 

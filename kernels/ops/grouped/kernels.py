@@ -53,7 +53,7 @@ class Group(NamedTuple):
 
 def _groups(operands: Operands) -> list[Group]:
     count = len(operands) // 5
-    return [Group(*operands[4 * index : 4 * index + 4], operands[index - count]) for index in range(count)]
+    return [Group._make((*operands[4 * index : 4 * index + 4], operands[index - count])) for index in range(count)]
 
 
 class GroupedBinding(Binding[GroupedKey]):
