@@ -1,12 +1,16 @@
 import os
+import shutil
 import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
-from gemmtune.kernels import load_table
+from gemmtune.kernels import Config, load_table
+from gemmtune.kernels.families.cpu.instances import CpuInstance
+from gemmtune.kernels.families.nvrtc import NvrtcInstance
 from gemmtune.tuner.cli import main
+from tests.kernels.emulator import Emulator
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -37,6 +41,37 @@ def _fresh_state(monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def _emulator(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    return Emulator(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def emulated(_emulator, monkeypatch):
+    """The CPU passes for an sm_90 GPU."""
+    _emulator.install(monkeypatch)
+
+
+@pytest.fixture
+def bound(monkeypatch):
+    """The configs that calls have been planned with."""
+    configs = []
+
+    def note(kind):
+        def bind(self, problem, kbatch, operands, bind=kind.bind):
+            launch = bind(self, problem, kbatch, operands)
+            configs.append(Config(self.name, kbatch))
+            return launch
+
+        monkeypatch.setattr(kind, "bind", bind)
+
+    note(CpuInstance)
+    note(NvrtcInstance)
+    return configs
 
 
 @pytest.fixture

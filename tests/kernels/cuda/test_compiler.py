@@ -78,3 +78,12 @@ def test_the_source_hash_follows_code_and_not_comments(tmp_path):
         (folder / "kernel.cu").write_text('#include "own.cuh"')
         hashes.append(compiler.source_hash(compiler.Source(folder / "kernel.cu")))
     assert hashes[0] == hashes[1] != hashes[2]
+
+
+@pytest.mark.parametrize(
+    ("arch", "target"),
+    [("sm_90", "sm_90a"), ("sm_89", "sm_89"), ("sm_103", "sm_101"), ("sm_121", "sm_120"), ("sm_130", None)],
+)
+def test_an_unknown_architecture_gets_the_highest_of_its_major_version(arch, target, monkeypatch):
+    monkeypatch.setattr(compiler, "_supported_capabilities", lambda: [75, 80, 86, 89, 90, 100, 101, 120])  # NVRTC 12.8
+    assert compiler.target.__wrapped__(Device("", arch, 100)) == target

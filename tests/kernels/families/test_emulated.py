@@ -1,7 +1,5 @@
 """The CUDA kernels' logic, checked without a GPU."""
 
-import shutil
-
 import pytest
 import torch
 
@@ -16,20 +14,11 @@ from gemmtune.tuner.measure import workloads
 from tests.kernels import emulator, sweep
 from tests.samples import assert_product
 
-pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+pytestmark = pytest.mark.usefixtures("emulated")
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(scope="module")
-def machine(tmp_path_factory):
-    return emulator.Emulator(tmp_path_factory.mktemp("emulator"))
-
-
-@pytest.fixture(autouse=True)
-def _emulated(machine, monkeypatch):
-    machine.install(monkeypatch)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "stride"),
     {"int4": 37, "int8": 41, "grouped": 23, "grouped-int8": 61, "grouped-plain": 7, "batched": 5, "int4x4": 9}.items(),

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from gemmtune.kernels.core.errors import CompileError
+from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.int4.format import Int4Key
 from tests.samples import MI300, python
@@ -55,7 +57,44 @@ def test_the_kernel_compiles_for_gfx942(position, key):
     half = f"*{key.dtype}"
     types = {"x": half, "w": "*u8", "bias": half, "sums": half, "m": "i32", "x_stride": "i32"}
     source = triton.compiler.ASTSource(gemm, types | dict.fromkeys(constants, "constexpr"), constants)
-    options = {"num_warps": instance.warps, "num_stages": instance.stages}
+    options = {"num_warps": instance.warps, "num_stages": instance.stages, "enable_fp_fusion": True}
     kernel = triton.compile(source, GPUTarget("hip", "gfx942", 64), options)
     assert "v_mfma" in kernel.asm["amdgcn"]
     assert kernel.metadata.shared <= 64 << 10
+
+
+class Kernel:
+    """Stands in for a Triton kernel, which is indexed by its grid."""
+
+    def __init__(self, error=None):
+        self.error, self.options = error, []
+
+    def __getitem__(self, grid):
+        if self.error:
+            raise self.error
+        return self.warmup
+
+    def warmup(self, *arguments, **options):
+        self.options.append(options)
+        return self
+
+
+def bind(monkeypatch, kernel):
+    from gemmtune.kernels.families.triton import main_loop
+
+    for name in ("gemm", "reduce"):
+        monkeypatch.setattr(main_loop, name, kernel)
+    key = Int4Key(64, 256)
+    operands = torch.zeros(3, 256).half(), torch.zeros(key.weight_bytes()).byte(), None, torch.zeros(3, 64).half()
+    return catalog.instances(key)["triton-16x64x128-w4-s2"].bind(Problem(key, 3), 2, operands), operands
+
+
+def test_a_kernel_that_does_not_fit_is_a_compile_error_so_that_the_next_choice_serves(monkeypatch):
+    with pytest.raises(CompileError, match="shared memory"):
+        bind(monkeypatch, Kernel(triton.runtime.errors.OutOfResources(70000, 65536, "shared memory")))
+
+
+def test_fp_fusion_is_never_left_to_tritons_default(monkeypatch):
+    launch, operands = bind(monkeypatch, kernel := Kernel())
+    launch(*operands)
+    assert [options["enable_fp_fusion"] for options in kernel.options] == [True] * 3

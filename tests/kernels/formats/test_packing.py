@@ -1,10 +1,12 @@
 import dataclasses
 import hashlib
+import weakref
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gemmtune.kernels import pack_int4, quantize_int4
 
@@ -99,3 +101,26 @@ def test_data_of_another_shape_cannot_pose_as_packed_weights():
 def test_parts_on_different_devices_are_refused():
     with pytest.raises(ValueError, match="q is on cpu but scales is on cuda:0"):
         pack_int4(Q, SCALES.cuda())
+
+
+class PeakMemory(TorchDispatchMode):
+    """Of the tensors that are made while it is active."""
+
+    def __init__(self, *given):
+        super().__init__()
+        self.given, self.live, self.peak = {each.untyped_storage() for each in given}, weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.untyped_storage() not in self.given:
+            self.live.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(each.nbytes() for each in self.live))
+        return result
+
+
+@pytest.mark.parametrize("shape", [(4096, 2048), (16, 512, 1024)])
+def test_quantising_takes_extra_memory_under_twice_the_packed_weight(shape):
+    weight = torch.randn(shape).half()
+    with PeakMemory(weight) as memory:
+        w = quantize_int4(weight, zero_points=True)
+    assert w.data.nbytes < memory.peak < 2 * w.data.nbytes

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from gemmtune.kernels import Config, int4_gemm, warmup
+from gemmtune.kernels import Config, Int4Linear, int4_gemm, quantize_int4, warmup
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.cuda import compiler
 from gemmtune.kernels.cuda.devices import describe
@@ -219,3 +219,26 @@ def test_a_call_needs_little_memory_beyond_its_output(m):
     before = torch.cuda.memory_allocated()
     y = int4_gemm(x, w)
     assert torch.cuda.max_memory_allocated() - before - y.nbytes < 40 << 20
+
+
+def test_weights_on_the_meta_device_are_refused_after_a_good_call_too():
+    x, w = torch.randn(5, 128).half(), quantize_int4(torch.randn(64, 128).half())
+    int4_gemm(x, w)
+    for call in (lambda: int4_gemm(x, w.to("meta")), lambda: Int4Linear(128, 64, bias=False, device="meta")(x)):
+        with pytest.raises(ValueError, match="the weights are on meta"):
+            call()
+
+
+LOAD_EXPORTED = """
+import sys, torch
+import gemmtune.kernels.ops
+program = torch.export.load(sys.argv[1])
+print(program.module()(*program.example_inputs[0]).tolist())
+"""
+
+
+@pytest.mark.slow
+def test_an_exported_program_runs_in_a_process_that_has_imported_the_ops(tmp_path):
+    layer, x = Int4Linear.from_linear(torch.nn.Linear(128, 8).half()), torch.randn(3, 128).half()
+    torch.export.save(torch.export.export(layer, (x,)), tmp_path / "layer.pt2")
+    assert python("-c", LOAD_EXPORTED, tmp_path / "layer.pt2").strip() == str(layer(x).tolist())
