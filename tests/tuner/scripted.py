@@ -15,6 +15,7 @@ from gemmtune.tuner.measure.worker import Verdict
 from gemmtune.tuner.workers.link import Host, unpack
 
 ENVIRONMENT = Environment(Device("test cpu", "cpu", 1), "1", "none", "none")
+REJECTED = "8 bytes of registers spill"  # by the compiler, so that the config never runs
 
 
 @dataclass
@@ -67,7 +68,8 @@ class ScriptedWorker:
             if config.instance == self.flattered:
                 time_us = 1 if stage == "screen" else 200
             samples = () if failure else (time_us, time_us * 1.001) * 4
-            results.append(Measurement(problem, config, self.source, stage, samples, self.anchor_us, 0.1, failure))
+            error = None if failure == REJECTED else 0.1
+            results.append(Measurement(problem, config, self.source, stage, samples, self.anchor_us, error, failure))
         return results
 
     def _misbehave(self, fault):

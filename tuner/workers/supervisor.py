@@ -49,7 +49,7 @@ class Supervisor:
     def race(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
         with contextlib.suppress(Fault):
             results = self._measure("race", problem, configs)
-            if not any(each.failure for each in results):
+            if not any(map(_is_suspect, results)):
                 return results
         alone = (self._alone("race", problem, config) for config in configs)
         failed = {each.config: each for each in alone if each.failure}
@@ -73,11 +73,11 @@ class Supervisor:
             results = self._measure(stage, problem, configs)
         except Fault:
             return [self._alone(stage, problem, config) for config in configs]
-        return [self._afresh(stage, problem, each.config) if each.failure else each for each in results]
+        return [self._afresh(stage, problem, each.config) if _is_suspect(each) else each for each in results]
 
     def _alone(self, stage: Stage, problem: Problem[Key], config: Config) -> Measurement:
         with contextlib.suppress(Fault):
-            if not (result := self._measure(stage, problem, [config])[0]).failure:
+            if not _is_suspect(result := self._measure(stage, problem, [config])[0]):
                 return result
         return self._afresh(stage, problem, config)
 
@@ -112,3 +112,8 @@ class Supervisor:
                     raise DeviceUnavailable(f"{self.environment.device.name} is full or busy: {fault}") from None
                 self._closed.wait(pauses.pop(0))
         raise WorkerGone("the worker was closed", on_purpose=True)
+
+
+def _is_suspect(result: Measurement) -> bool:
+    """Whether it ran and was wrong. A config that the compiler rejects never runs, so no other can be the cause."""
+    return result.failure is not None and result.error is not None

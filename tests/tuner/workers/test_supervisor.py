@@ -25,7 +25,7 @@ from gemmtune.tuner.workers.link import WorkerGone
 from gemmtune.tuner.workers.process_link import ProcessLink
 from gemmtune.tuner.workers.supervisor import Supervisor
 from tests.samples import ROOT
-from tests.tuner.scripted import ScriptedWorker
+from tests.tuner.scripted import REJECTED, ScriptedWorker
 
 PROBLEM = Problem(Int4Key(64, 128), 1)
 BEFORE, CULPRIT, AFTER = CONFIGS = [Config(f"cpu-64x128x{k}") for k in (256, 512, 1024)]
@@ -62,6 +62,14 @@ def test_only_the_config_at_fault_is_blamed(supervise, stage, fault, recorded):
     results = getattr(supervisor, stage)(PROBLEM, CONFIGS)
     assert [(each.config, each.failure) for each in results] == [(BEFORE, None), (CULPRIT, recorded), (AFTER, None)]
     assert len(worker.logged("starts")) > 1
+
+
+@pytest.mark.parametrize("stage", ["screen", "race", "audit"])
+def test_a_config_that_does_not_compile_needs_no_restart(supervise, stage):
+    supervisor, worker = supervise({CULPRIT.instance: REJECTED})
+    results = getattr(supervisor, stage)(PROBLEM, [BEFORE, *(Config(CULPRIT.instance, kbatch) for kbatch in (1, 2, 4))])
+    assert [each.failure for each in results] == [None, *[REJECTED] * 3]
+    assert len(worker.logged("starts")) == len(worker.logged("calls")) == 1
 
 
 @pytest.mark.parametrize("fault", ["segfault once", "wrong result once", "out of memory once", "busy once"])
@@ -168,9 +176,7 @@ def worker_with_a_wild_kernel(culprit):
 
     def wild_bind(self, *rest):
         launch = bind(self, *rest)
-        return (
-            (lambda x, w, bias, out: launch(x, w, bias, WildPointer())) if self == instance else launch
-        )
+        return (lambda x, w, bias, out: launch(x, w, bias, WildPointer())) if self == instance else launch
 
     type(instance).bind = wild_bind
     return LocalWorker(torch.device("cuda:0"))
