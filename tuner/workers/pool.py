@@ -4,12 +4,13 @@ import contextlib
 import functools
 import importlib.util
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from gemmtune.kernels.core.errors import InputError, TuningError
+from gemmtune.kernels.core.keys.registry import KEY_TYPES
 from gemmtune.kernels.core.problem import Device, Environment
 from gemmtune.kernels.cuda import devices
 from gemmtune.tuner.measure.local import LocalWorker
@@ -24,7 +25,7 @@ def local_links(names: Sequence[str | torch.device]) -> list[Link]:
     """By default one for every GPU, or else one for the CPU."""
     every = [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
     places = [devices.find_device(name) for name in names or every]
-    return [ProcessLink(functools.partial(LocalWorker, device), devices.environment(device)) for device in places]
+    return [ProcessLink(worker_factory(device), devices.environment(device)) for device in places]
 
 
 def ray_links(address: str) -> Sequence[Link]:
@@ -32,7 +33,12 @@ def ray_links(address: str) -> Sequence[Link]:
         raise InputError("a Ray cluster needs gemmtune's `ray` extra")
     from gemmtune.tuner.workers import ray_link
 
-    return ray_link.connect(address, LocalWorker)
+    return ray_link.connect(address, worker_factory())
+
+
+def worker_factory(device: torch.device | None = None) -> Callable[[], LocalWorker]:
+    """For another process, which knows only the package's own key types."""
+    return functools.partial(LocalWorker, device, key_types=tuple(KEY_TYPES.values()))
 
 
 @contextlib.contextmanager

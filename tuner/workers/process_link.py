@@ -12,6 +12,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+import cloudpickle
+
 from gemmtune.kernels.core.problem import Environment
 from gemmtune.tuner.measure.worker import Worker
 from gemmtune.tuner.workers.link import START_DEADLINE_S, DeviceBusy, Fault, Host, await_start, unpack
@@ -37,7 +39,7 @@ class ProcessLink:
                     start_new_session=True,  # Ctrl-C is for us, and must not look like a crash.
                 )
             self._child, self._is_ready = (process, ours), False
-            ours.send(self._make_worker)
+            _send(ours, self._make_worker)
 
     def call(self, method: str, arguments: tuple[object, ...], deadline_s: float) -> Any:
         self.start()
@@ -57,7 +59,7 @@ class ProcessLink:
             raise Fault("the worker was stopped")
         process, connection = child
         try:
-            connection.send((method, arguments))
+            _send(connection, (method, arguments))
             if not connection.poll(deadline_s):
                 raise Fault(f"the worker hung for {deadline_s:.0f} s")
             return unpack(connection.recv())
@@ -65,6 +67,11 @@ class ProcessLink:
             if (status := process.wait()) == -signal.SIGKILL:  # No kernel sends it, but Linux does when memory is out.
                 raise DeviceBusy("the worker was killed, perhaps for lack of memory") from None
             raise Fault(f"the worker died: {signal.strsignal(-status) if status < 0 else f'status {status}'}") from None
+
+
+def _send(connection: Connection, message: object) -> None:
+    """As Ray does, so that a class from the caller's script or notebook arrives too."""
+    connection.send_bytes(cloudpickle.dumps(message))
 
 
 def _die_with_parent() -> None:
@@ -87,7 +94,7 @@ def _serve(connection: Connection) -> None:
         host = Host(connection.recv())
         host.answer("environment", ())  # Start up while the parent is still planning.
         while True:
-            connection.send(host.answer(*connection.recv()))
+            _send(connection, host.answer(*connection.recv()))
 
 
 if __name__ == "__main__":
