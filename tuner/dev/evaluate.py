@@ -20,7 +20,8 @@ from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.cli import display
 from gemmtune.tuner.measure import bench, timer, workloads
 from gemmtune.tuner.measure.local import LocalWorker
-from gemmtune.tuner.search.screening import Screening, Strategy
+from gemmtune.tuner.search.screening import Screening
+from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import trained_ranker
 from gemmtune.tuner.selection.race import Race
 from gemmtune.tuner.selection.regret import exhaustive_winner, mean_and_worst, regret

@@ -21,13 +21,14 @@ from gemmtune.kernels.core.files import write_atomically
 from gemmtune.kernels.core.problem import Key, Problem
 from gemmtune.kernels.core.table import Table
 from gemmtune.kernels.cuda import devices
-from gemmtune.kernels.dispatch import dispatcher, fallback
+from gemmtune.kernels.dispatch import catalog, dispatcher, fallback
 from gemmtune.kernels.dispatch.cost import COEFFICIENTS, Array, CostModel
 from gemmtune.tuner.measure.local import LocalWorker
 from gemmtune.tuner.measure.worker import Worker
 from gemmtune.tuner.search import history, ranker
-from gemmtune.tuner.search.screening import Strategy, observation
-from gemmtune.tuner.search.space import Space
+from gemmtune.tuner.search.features import Candidates
+from gemmtune.tuner.search.screening import observation
+from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import trained_ranker
 from gemmtune.tuner.shapes.presets import PRESETS, keys_for
 from gemmtune.tuner.tuning.key_tuner import KeyTuner
@@ -56,8 +57,7 @@ def measure_history(worker: Worker) -> Iterator[Observation]:
             *chance.choices(large, [1 / math.sqrt(m) for m in large], k=LARGE_MS),
         ):
             problem = Problem(key, m)
-            space = Space(problem, device, None)
-            ranked = [space.configs[index] for index in np.argsort(guide.prior(space.launches))]
+            ranked = guide.rank(Candidates(device, problem, catalog.candidates(problem, device)))
             configs = ranked[:PROMISING] + chance.sample(ranked[PROMISING:], min(RANDOM, len(ranked[PROMISING:])))
             results = worker.screen(problem, configs)
             yield from (observation(device, result) for result in results if not result.failure)

@@ -23,7 +23,7 @@ from gemmtune.reports import wording
 from gemmtune.tuner.nightly import gate
 from gemmtune.tuner.nightly.job_file import Job
 from gemmtune.tuner.nightly.staleness import needs
-from gemmtune.tuner.search.screening import Strategy
+from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.shapes import plan
 from gemmtune.tuner.tuning.tuning_run import TuningRun, latest_entry
 from gemmtune.tuner.workers import pool

@@ -31,6 +31,6 @@ def write(path: Path, observations: Iterable[Observation]) -> None:
     writer = csv.writer(text)
     writer.writerow(_COLUMNS)
     for device, problem, config, time_us in observations:
-        where = (device.name, device.arch, device.sm_count, problem.key.op, json.dumps(problem.key.fields))
-        writer.writerow([*where, problem.m, config.instance, config.kbatch, f"{time_us:.4g}"])
+        context = (device.name, device.arch, device.sm_count, problem.key.op, json.dumps(problem.key.fields))
+        writer.writerow([*context, problem.m, config.instance, config.kbatch, f"{time_us:.4g}"])
     write_atomically(path, gzip.compress(text.getvalue().encode(), mtime=0))

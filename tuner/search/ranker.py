@@ -1,84 +1,88 @@
-"""Predicts which configs are fast: the cost model, corrected by what has been measured."""
+"""Predicts which configs are fast: a first guess, corrected by what has been measured."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.ensemble import HistGradientBoostingRegressor
-from threadpoolctl import threadpool_limits
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.ensemble import ExtraTreesRegressor
 
 from gemmtune.db.store import Observation
+from gemmtune.kernels.core.problem import Config, Device, Key, Problem
 from gemmtune.kernels.dispatch import catalog
-from gemmtune.kernels.dispatch.cost import Array, CostModel, Launches
+from gemmtune.kernels.dispatch.cost import Array, Launches
+from gemmtune.tuner.search.features import Candidates, features
 
+TREES = 32
 THREADS = 4  # More would only fight the compilers for cores.
+MAX_ERROR = 1.0  # in log time. How slow the slow configs are is not worth learning.
+
+
+class Forest:
+    """Randomised trees that learn the error of a guess, in log time."""
+
+    def __init__(self, known: pd.DataFrame, errors: Array, weights: Array | None, leaf: int) -> None:
+        self._columns = known.columns[known.fillna(0).ne(known.fillna(0).iloc[0]).any()].union(["guess_us"])
+        threads = THREADS if len(known) > 2000 else 1
+        forest = ExtraTreesRegressor(TREES, min_samples_leaf=leaf, max_features=0.5, n_jobs=threads, random_state=0)
+        self._trees = forest.fit(self._matrix(known), np.minimum(errors, MAX_ERROR), weights).estimators_
+
+    def predict(self, frame: pd.DataFrame) -> tuple[Array, Array]:
+        """The trees' mean, and their spread."""
+        matrix = self._matrix(frame)
+        votes = np.stack([tree.predict(matrix, check_input=False) for tree in self._trees])
+        return votes.mean(axis=0), votes.std(axis=0)
+
+    def _matrix(self, frame: pd.DataFrame) -> Array:
+        """The trees cut each range at random, and sizes differ by factors, so the scale is a logarithm's."""
+        values = frame.reindex(columns=self._columns).fillna(0).to_numpy(np.float32)
+        return np.ascontiguousarray(np.arcsinh(values * 1024))
 
 
 class Ranker:
-    """Two sets of boosted trees learn the model's error in log time: one from history, one from the run so far."""
+    """What is known before a key is searched: from history, and from the keys that this run has finished."""
 
     def __init__(self, history: Sequence[Observation]) -> None:
-        self._model = CostModel.shipped()
-        self._from_history = self._from_run = None
+        self._known = {(each.device, each.problem.key.op) for each in history}
+        self._forest = None
+        self.lessons: list[pd.DataFrame] = []  # the features of each finished key's trials, with their `error`
         if history:
-            launches = launches_of(history)
-            log_times, cells = log_times_and_cells(history)
+            frame, log_times, cells = _tabulate(history)
             weights = closeness(log_times, cells)
-            errors = centred(log_times - self.prior(launches), cells, weights)
-            self._from_history = self._fit(launches, errors, weights, max_iter=250, max_leaf_nodes=48)
+            errors = centred(log_times - np.log(frame["guess_us"].to_numpy()), cells, weights)
+            self._forest = Forest(frame, errors, weights if frame["has_footprint"].all() else None, leaf=3)
 
-    def learn(self, run: Sequence[Observation]) -> None:
-        """Replaces what was learnt from the run."""
-        self._from_run = None
-        if run:
-            launches = launches_of(run)
-            log_times, cells = log_times_and_cells(run)
-            errors = centred(log_times - self.prior(launches), cells, np.ones(len(run)))
-            self._from_run = self._fit(launches, errors, None, max_iter=30, min_samples_leaf=5)
+    def knows(self, key: Key, device: Device) -> bool:
+        """Whether history has this operation on this kind of device."""
+        return any(op == key.op and device.resembles(other) for other, op in self._known)
 
-    def prior(self, launches: Launches) -> Array:
-        """The log time that was expected before this run."""
-        return np.log(self._model.time_us(launches)) + self._predict(self._from_history, launches)
+    def prior(self, frame: pd.DataFrame) -> Array:
+        """The log time that is expected for each row of features."""
+        guess = np.log(frame["guess_us"].to_numpy())
+        return np.asarray(guess + self._forest.predict(frame)[0] if self._forest else guess)
 
-    def correction(self, launches: Launches) -> Array:
-        return self._predict(self._from_run, launches)
+    def rank(self, candidates: Candidates) -> list[Config]:
+        configs = list(candidates.footprints)
+        return [configs[index] for index in np.argsort(self.prior(features([candidates])), kind="stable")]
 
-    def _predict(self, trees: HistGradientBoostingRegressor | None, launches: Launches) -> Array:
-        if trees is None:
-            return np.zeros_like(launches.m)
-        with threadpool_limits(THREADS):
-            return np.asarray(trees.predict(self._features(launches)))
 
-    def _fit(
-        self, launches: Launches, errors: Array, weights: Array | None, **size: int
-    ) -> HistGradientBoostingRegressor:
-        trees = HistGradientBoostingRegressor(early_stopping=False, random_state=0, **size)
-        with threadpool_limits(THREADS):
-            return trees.fit(self._features(launches), errors, weights)
-
-    def _features(self, at: Launches) -> Array:
-        time, m_blocks, steps = self._model.time_us(at), np.ceil(at.m / at.block_m), at.depth / at.block_k
-        derived = [
-            time,
-            *self._model.limits(at) / time,
-            m_blocks,
-            at.m / (m_blocks * at.block_m),
-            at.waves,
-            at.stacked,
-            at.blocks / (at.waves * at.slots),
-            at.blocks / (at.stacked * at.sm_count),
-            at.blocks / at.sm_count,
-            steps,
-            at.block_n / at.warps * at.k_slices,
-            np.minimum(at.blocks, at.slots) * at.block_n * at.block_k * np.minimum(at.stages, steps),  # in flight
-        ]
-        return np.stack([*at, *derived], axis=1)
+def _tabulate(history: Sequence[Observation]) -> tuple[pd.DataFrame, Array, list[int]]:
+    """A config that was measured several times in a cell counts once, with its least time."""
+    times: dict[tuple[Device, Problem[Key]], dict[Config, float]] = {}
+    for device, problem, config, time_us in history:
+        cell = times.setdefault((device, problem), {})
+        cell[config] = min(time_us, cell.get(config, time_us))
+    frame = features([Candidates.of(device, problem, list(cell)) for (device, problem), cell in times.items()])
+    cells = [number for number, cell in enumerate(times.values()) for _ in cell]
+    return frame, np.log([time_us for cell in times.values() for time_us in cell.values()]), cells
 
 
 def launches_of(observations: Sequence[Observation]) -> Launches:
     rows = []
     for device, problem, config, _ in observations:
-        instance = catalog.instances(problem.key)[config.instance]
-        rows.append(Launches.row(problem, device, instance.footprint(problem, config.kbatch, device)))
+        footprint = catalog.instances(problem.key)[config.instance].footprint(problem, config.kbatch, device)
+        assert footprint is not None
+        rows.append(Launches.row(problem, device, footprint))
     return Launches.stack(rows)
 
 
@@ -89,13 +93,13 @@ def log_times_and_cells(observations: Sequence[Observation]) -> tuple[Array, lis
     return np.log([each.time_us for each in observations]), cells
 
 
-def closeness(log_times: Array, cells: list[int]) -> Array:
+def closeness(log_times: Array, cells: ArrayLike) -> Array:
     """Weights that favour each cell's fast configs, since only their order matters."""
-    best = np.full(max(cells) + 1, np.inf)
-    np.minimum.at(best, cells, log_times)
-    return np.asarray(np.maximum(np.exp(4 * (best[cells] - log_times)), 0.02))
+    best = pd.Series(log_times).groupby(np.asarray(cells)).transform("min").to_numpy()
+    return np.asarray(np.maximum(np.exp(4 * (best - log_times)), 0.02))
 
 
-def centred(errors: Array, cells: list[int], weights: Array) -> Array:
+def centred(errors: Array, cells: ArrayLike, weights: Array) -> Array:
     """Takes out what a whole cell shares, such as the clock at the time: it changes no ranking."""
-    return np.asarray(errors - (np.bincount(cells, errors * weights) / np.bincount(cells, weights))[cells])
+    _, numbers = np.unique(cells, return_inverse=True)
+    return np.asarray(errors - (np.bincount(numbers, errors * weights) / np.bincount(numbers, weights))[numbers])

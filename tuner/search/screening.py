@@ -1,134 +1,123 @@
 """Searches each M of one key for its fast configs."""
 
-import contextlib
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import Protocol
 
-import numpy as np
-import optuna
+from optuna import Trial
 from optuna.trial import TrialState
 
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.store import Observation
-from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.problem import Config, Device, Key, Problem
-from gemmtune.kernels.dispatch.cost import Array, Launches
-from gemmtune.tuner.measure.worker import Worker
+from gemmtune.kernels.core.problem import Config, Device, Environment, Key, Problem
 from gemmtune.tuner.search.ranker import Ranker
-from gemmtune.tuner.search.sampler import RankedSampler
 from gemmtune.tuner.search.space import Space
+from gemmtune.tuner.search.strategy import Strategy
+from gemmtune.tuner.search.studies import Studies
+from gemmtune.tuner.search.surrogate import Surrogate
 
-SAMPLERS = ("ranker", "tpe", "random")
-RANKER_ROUNDS, OTHER_ROUNDS = 2, 8
+INFORMED_ROUNDS, OTHER_ROUNDS = 2, 8
 CHUNK = 16  # configs that the worker gets at once
+MAX_FAILURES = 64  # of different configs, and four more for each measurement that succeeds
 
 
-@dataclass(frozen=True)
-class Strategy:
-    sampler: str = "ranker"
-    trials: int | None = 16  # valid measurements for each M; None measures every candidate
-    family: str | None = None
-    seed: int = 0
+class Screener(Protocol):
+    """What a search needs of a worker."""
 
-    def __post_init__(self) -> None:
-        if self.sampler not in SAMPLERS:
-            raise InputError(f"there is no sampler {self.sampler!r}; choose from {', '.join(SAMPLERS)}")
-        if self.trials is not None and self.trials < 1:
-            raise InputError(f"trials must be at least 1, not {self.trials}")
+    @property
+    def environment(self) -> Environment: ...
+
+    def prepare(self, key: Key, configs: Sequence[Config]) -> None: ...
+
+    def screen(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]: ...
 
 
 class Screening:
-    """Trials come in rounds. All of a round's are asked for at once, so that they compile while the first ones run,
-    and the ranker learns from every M between rounds. Without a ranker, TPE explores in its place.
-    """
+    """Trials come in rounds. All of a round's are asked for at once, so that they compile while the first ones run."""
 
-    def __init__(self, problems: Sequence[Problem[Key]], worker: Worker, strategy: Strategy, ranker: Ranker | None):
-        self._worker, self._strategy = worker, strategy
-        self._device = worker.environment.device
-        self._ranker = ranker if strategy.sampler == "ranker" and strategy.trials else None
-        self._spaces = {problem: Space(problem, self._device, strategy.family) for problem in problems}
-        self._valid: dict[Problem[Key], list[Measurement]] = {problem: [] for problem in problems}
+    def __init__(
+        self,
+        problems: Sequence[Problem[Key]],
+        worker: Screener,
+        strategy: Strategy,
+        ranker: Ranker | None,
+        is_denied: Callable[[Config], bool] = lambda config: False,
+    ) -> None:
+        self._worker, self._strategy, self._chance = worker, strategy, random.Random(strategy.seed)
+        device = worker.environment.device
+        self.spaces = {problem: Space(problem, device, strategy.family, is_denied) for problem in problems}
+        is_ranked = strategy.sampler == "ranker" and strategy.trials is not None
+        self.surrogate = Surrogate(ranker or Ranker([]), list(self.spaces.values())) if is_ranked else None
+        self.failures: dict[Config, Measurement] = {}  # each config's first, in their order
+        self._valid: dict[Space, list[Measurement]] = {space: [] for space in self.spaces.values()}
 
     @property
     def planned(self) -> int:
-        return sum(min(len(space.configs), self._strategy.trials or 1 << 30) for space in self._spaces.values())
+        return sum(min(len(space.footprints), self._strategy.trials or 1 << 30) for space in self._valid)
 
     def fastest(self, problem: Problem[Key], count: int) -> list[Config]:
-        return [each.config for each in sorted(self._valid[problem], key=lambda each: each.time_us)[:count]]
+        sound = (each for each in self._valid[self.spaces[problem]] if each.config not in self.failures)
+        return [each.config for each in sorted(sound, key=lambda each: each.time_us)[:count]]
 
     def run(self) -> Iterator[Measurement]:
         """Yields after each measurement, and may be abandoned at any point."""
         if self._strategy.trials is None:
-            yield from self._measure([(problem, c) for problem, space in self._spaces.items() for c in space.configs])
+            yield from self._measure([(space, config) for space in self._valid for config in space.configs])
             return
-        with _quiet_optuna():
-            studies = [optuna.create_study(sampler=sampler) for sampler in self._samplers()]
+        studies = Studies(list(self._valid), self._strategy, self.surrogate)
         while trials := self._ask(studies, self._strategy.trials):
-            results = self._measure([(problem, config) for problem, config, _ in trials])
-            for (_, _, trial), result in zip(trials, results, strict=True):
-                with _quiet_optuna():
-                    if result.failure:
-                        trial.study.tell(trial, state=TrialState.FAIL)
-                    else:
-                        trial.study.tell(trial, result.time_us)
-                yield result
+            try:
+                for result in self._measure(list(trials)):
+                    _tell(trials.pop((self.spaces[result.problem], result.config)), result)
+                    yield result
+            finally:
+                for trial in trials.values():
+                    trial.study.tell(trial, state=TrialState.PRUNED)
+        if studies.ranked:
+            studies.ranked.update()
+            studies.ranked.surrogate.pass_on()
 
-    def _samplers(self) -> list[optuna.samplers.BaseSampler]:
-        if self._ranker:
-            priors = self._for_each_space(self._ranker.prior)
-            return [RankedSampler(space, prior) for space, prior in zip(self._spaces.values(), priors, strict=True)]
-        seeds = [self._strategy.seed + problem.m for problem in self._spaces]
-        if self._strategy.sampler == "random":
-            return [optuna.samplers.RandomSampler(seed) for seed in seeds]
-        return [optuna.samplers.TPESampler(n_startup_trials=4, seed=seed) for seed in seeds]
-
-    def _ask(self, studies: list[optuna.Study], budget: int) -> list[tuple[Problem[Key], Config, optuna.Trial]]:
-        share = math.ceil(budget / (RANKER_ROUNDS if self._ranker else OTHER_ROUNDS))
-        wanted = [
-            0 if space.exhausted else min(share, budget - len(self._valid[problem]))
-            for problem, space in self._spaces.items()
-        ]
-        if self._ranker and any(wanted):
-            self._ranker.learn([observation(self._device, each) for valid in self._valid.values() for each in valid])
-            for study, correction in zip(studies, self._for_each_space(self._ranker.correction), strict=True):
-                assert isinstance(study.sampler, RankedSampler)
-                study.sampler.correct(correction)
-        trials = []
-        for (problem, space), study, count in zip(self._spaces.items(), studies, wanted, strict=True):
-            for _ in range(count):
-                if not space.exhausted:
-                    trial = study.ask(space.distributions)
-                    trials.append((problem, space.take(trial.params), trial))
+    def _ask(self, studies: Studies, budget: int) -> dict[tuple[Space, Config], Trial]:
+        if len(self.failures) > MAX_FAILURES + 4 * sum(map(len, self._valid.values())):
+            return {}
+        is_informed = self.surrogate is not None and self.surrogate.is_informed
+        share = math.ceil(budget / (INFORMED_ROUNDS if is_informed else OTHER_ROUNDS))
+        wanted = {}
+        for space, valid in self._valid.items():
+            space.untried.difference_update(self.failures)  # A config that has failed at one M serves no other.
+            wanted[space] = min(share, budget - len(valid), len(space.untried))
+        trials = {}
+        for turn in range(share):  # The M take turns, since a round compiles only so much.
+            for space in self._chance.sample(list(wanted), len(wanted)):
+                if turn < wanted[space]:
+                    config, trial = studies.ask(space)
+                    trials[space, config] = trial
         return trials
 
-    def _for_each_space(self, predict: Callable[[Launches], Array]) -> list[Array]:
-        """One prediction for all spaces, since a call costs more than a row."""
-        launches = [space.launches for space in self._spaces.values()]
-        joined = Launches(*map(np.concatenate, zip(*launches, strict=True)))
-        return np.split(predict(joined), np.cumsum([len(each.m) for each in launches[:-1]], dtype=int))
-
-    def _measure(self, jobs: list[tuple[Problem[Key], Config]]) -> Iterator[Measurement]:
+    def _measure(self, jobs: list[tuple[Space, Config]]) -> Iterator[Measurement]:
+        jobs.sort(key=lambda job: job[0].problem.m)
         if jobs:
-            self._worker.prepare(jobs[0][0].key, [config for _, config in jobs])
-        for problem, group in itertools.groupby(jobs, lambda job: job[0]):
+            self._worker.prepare(jobs[0][0].problem.key, list(dict.fromkeys(config for _, config in jobs)))
+        for space, group in itertools.groupby(jobs, lambda job: job[0]):
             configs = [config for _, config in group]
             for start in range(0, len(configs), CHUNK):
-                results = self._worker.screen(problem, configs[start : start + CHUNK])
-                self._valid[problem] += (result for result in results if not result.failure)
-                yield from results
+                for result in self._worker.screen(space.problem, configs[start : start + CHUNK]):
+                    if result.failure:
+                        self.failures.setdefault(result.config, result)
+                    else:
+                        self._valid[space].append(result)
+                    yield result
+
+
+def _tell(trial: Trial, result: Measurement) -> None:
+    if result.failure:
+        trial.set_user_attr("failure", result.failure)
+        trial.study.tell(trial, state=TrialState.FAIL)
+    else:
+        trial.study.tell(trial, result.time_us)
 
 
 def observation(device: Device, measurement: Measurement) -> Observation:
     return Observation(device, measurement.problem, measurement.config, measurement.time_us)
-
-
-@contextlib.contextmanager
-def _quiet_optuna() -> Iterator[None]:
-    level = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(level)

@@ -1,47 +1,105 @@
-"""One problem's valid configs, as an Optuna search space."""
+"""One problem's configs, as named parameters."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
+from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.core.problem import Config, Device, Key, Problem
 from gemmtune.kernels.dispatch import catalog
-from gemmtune.kernels.dispatch.cost import Launches
+from gemmtune.kernels.families.instance import Footprint
 
-Point = dict[str, Any]
+Params = Mapping[str, Any]
 
 
 class Space:
-    """A config is a point (M tile, the rest of the instance's name, KBatch). Not every point is a config."""
+    """Configs of different families have different parameters, and not every combination of values is a config."""
 
-    def __init__(self, problem: Problem[Key], device: Device, family: str | None) -> None:
-        footprints = catalog.candidates(problem, device, family)
-        self.configs = list(footprints)
-        self.launches = Launches.stack([Launches.row(problem, device, each) for each in footprints.values()])
-        self._untried = {
-            (each.block_m, config.instance.replace(f"-{each.block_m}x", "-", 1), config.kbatch): config
-            for config, each in footprints.items()
-        }
-        self._coordinates = {config: coordinates for coordinates, config in self._untried.items()}
-        axes = zip(("block_m", "layout", "kbatch"), zip(*self._untried, strict=True), strict=True)
-        self.distributions: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(sorted(set(values))) for name, values in axes
-        }
+    def __init__(
+        self,
+        problem: Problem[Key],
+        device: Device,
+        family: str | None = None,
+        is_denied: Callable[[Config], bool] = lambda config: False,
+    ) -> None:
+        self.problem, self.device, self._is_denied = problem, device, is_denied
+        self.footprints: dict[Config, Footprint | None] = {}  # It only grows, so a config keeps its place.
+        self.untried: set[Config] = set()
+        self._fill(family)
+        if not self.footprints:
+            raise TuningError(f"every config that can run {problem} on {device.name} is denied; lift a rule")
+
+    def _fill(self, family: str | None) -> None:
+        self._add(catalog.candidates(self.problem, self.device, family))
+
+    def _add(self, footprints: Mapping[Config, Footprint | None]) -> None:
+        new = {c: each for c, each in footprints.items() if c not in self.footprints and not self._is_denied(c)}
+        self.footprints |= new
+        self.untried.update(new)
 
     @property
-    def exhausted(self) -> bool:
-        return not self._untried
+    def configs(self) -> list[Config]:
+        return list(self.footprints)
 
-    def is_untried(self, config: Config) -> bool:
-        return self._coordinates[config] in self._untried
+    @functools.cached_property
+    def choices(self) -> Mapping[str, tuple[Any, ...]]:
+        values: dict[str, set[Any]] = {"kbatch": {config.kbatch for config in self.footprints}}
+        for name, value in (item for params in self._instances.values() for item in params.items()):
+            values.setdefault(name, set()).add(value)
+        return {name: tuple(sorted(each, key=_order)) for name, each in values.items()}
 
-    def point(self, config: Config) -> Point:
-        return dict(zip(self.distributions, self._coordinates[config], strict=True))
+    @functools.cached_property
+    def distributions(self) -> dict[str, BaseDistribution]:
+        return {name: CategoricalDistribution(values) for name, values in self.choices.items()}
 
-    def take(self, point: Mapping[str, Any]) -> Config:
-        """The untried config nearest to a point, so that every trial is a new, valid measurement."""
-        wanted = block_m, layout, kbatch = tuple(point[name] for name in self.distributions)
-        if wanted not in self._untried:
-            wanted = min(self._untried, key=lambda at: (at[1] != layout, abs(at[0] - block_m), abs(at[2] - kbatch)))
-        return self._untried.pop(wanted)
+    def params(self, config: Config) -> Params:
+        return {**self._instances[config.instance], "kbatch": config.kbatch}
+
+    def config(self, params: Params) -> Config | None:
+        """The config that has exactly these parameters, if any."""
+        name = self._names.get(frozenset(item for item in params.items() if item[0] != "kbatch"))
+        config = Config(name or "", params.get("kbatch", 1))
+        return config if config in self.footprints else None
+
+    def nearest_untried(self, wanted: Params) -> Config:
+        """`wanted` has a value for every parameter, of which each config heeds those that it has."""
+        untried = [config for config in self.footprints if config in self.untried]
+        gaps = {name: _gaps(values, wanted[name]) for name, values in self.choices.items()}
+        distances = [fmean([gaps[name][value] for name, value in self.params(c).items()]) for c in untried]
+        return untried[int(np.argmin(distances))]
+
+    def grow(self, fastest: Iterable[Config], measured: Iterable[Config]) -> None:
+        """A listed space is whole from the start."""
+
+    @functools.cached_property
+    def _instances(self) -> Mapping[str, Params]:
+        params = {name: instance_params(self.problem.key, name) for name in {c.instance for c in self.footprints}}
+        if len({frozenset(each.items()) for each in params.values()}) < len(params):
+            return {name: {**each, "instance": name} for name, each in params.items()}
+        return params
+
+    @functools.cached_property
+    def _names(self) -> Mapping[frozenset[tuple[str, Any]], str]:
+        return {frozenset(params.items()): name for name, params in self._instances.items()}
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def instance_params(key: Key, name: str) -> Params:
+    return catalog.instances(key)[name].params
+
+
+def _order(value: object) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (np.inf, str(value))
+
+
+def _gaps(values: tuple[Any, ...], wanted: object) -> Mapping[Any, float]:
+    """How far each value is from the wanted one. Numbers have an order, and other values are all equally far."""
+    place = values.index(wanted)
+    return {
+        value: abs(index - place) / len(values) if isinstance(value, int | float) else float(value != wanted)
+        for index, value in enumerate(values)
+    }

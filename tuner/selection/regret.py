@@ -11,7 +11,8 @@ from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Entry
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.tuner.measure.worker import Worker
-from gemmtune.tuner.search.screening import Screening, Strategy
+from gemmtune.tuner.search.screening import Screening
+from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.selection.race import Race
 
 FINALISTS = 8

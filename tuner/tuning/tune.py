@@ -16,7 +16,7 @@ from gemmtune.kernels.core.problem import FieldValue
 from gemmtune.kernels.core.table import Entry
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.reports.exporters import checked_output, export
-from gemmtune.tuner.search.screening import Strategy
+from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.shapes import plan
 from gemmtune.tuner.shapes.presets import Shape
 from gemmtune.tuner.shapes.request import Request

@@ -22,7 +22,7 @@ from gemmtune.kernels.core.problem import Environment, Key
 from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.tuner.search.ranker import Ranker
-from gemmtune.tuner.search.screening import Strategy
+from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import trained_ranker
 from gemmtune.tuner.shapes.plan import Task
 from gemmtune.tuner.tuning.key_tuner import KeyTuner

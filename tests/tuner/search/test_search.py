@@ -6,7 +6,8 @@ from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.search import history
-from gemmtune.tuner.search.screening import Screening, Strategy
+from gemmtune.tuner.search.screening import Screening
+from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import trained_ranker
 from tests.samples import A100, H100, KEY, ROOT
 from tests.tuner.fakes import FakeWorker, modelled

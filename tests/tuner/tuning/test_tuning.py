@@ -13,7 +13,7 @@ from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.tuner.search.ranker import Ranker
-from gemmtune.tuner.search.screening import Strategy
+from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.tuning import key_tuner
 from gemmtune.tuner.tuning.key_tuner import KeyTuner
 from tests.samples import H100, environment
