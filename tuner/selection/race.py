@@ -50,6 +50,9 @@ class Race:
         if config not in self.finishers:
             raise TuningError(f"{config} fails at {self.problem}: {self._failures[config]}")
 
+    def finisher_or(self, config: Config | None, other: Config) -> Config:
+        return config if config in self.finishers else other
+
     def time(self, config: Config) -> Interval:
         return Interval.of(self.finishers[config].samples_us)
 
@@ -60,7 +63,7 @@ class Race:
 
     def fastest(self) -> Config:
         if not self.finishers:
-            config, failure = list(self._failures.items())[-1]
+            config, failure = next(iter(self._failures.items()))
             raise TuningError(f"no config gives a right result for {self.problem}; {config}: {failure}")
         return min(self.finishers, key=lambda config: self.time(config).mean)
 
@@ -76,9 +79,10 @@ class Race:
 @dataclass(frozen=True)
 class Finalists:
     challengers: Sequence[Config]
-    fallback: Config
-    incumbent: Config | None = None  # the current winner, if its measurements still hold
+    fallback: Config | None
+    incumbent: Config | None = None  # the config of the row in force
     neighbour: Config | None = None  # the winner at the M below
+    is_stale: bool = False  # whether the incumbent's measurements no longer hold, so that a small loss unseats it
 
     def __iter__(self) -> Iterator[Config]:
         return filter(None, (self.incumbent, self.neighbour, self.fallback, *self.challengers))
@@ -105,7 +109,7 @@ class Selector:
             race = Race(self._worker, problem, finalists)  # Of many races some are upsets, so it must lose twice.
         while failure := self._audit(problem, config := _preferred(race, finalists)):
             race.disqualify(config, failure)
-        fallback = finalists.fallback if finalists.fallback in race.finishers else config
+        fallback = race.finisher_or(finalists.fallback, config)
         low, mean, high = race.time(config)
         times = (round(us, 2) for us in (mean, low, high, race.time(fallback).mean, race.anchor_us))
         return Winner(problem.m, config, Timing(problem.m, *times), config == finalists.incumbent)
@@ -120,8 +124,8 @@ class Selector:
 def _preferred(race: Race, finalists: Finalists) -> Config:
     """The incumbent unless it clearly loses; else the neighbour if it ties, which saves a row; else the fastest."""
     fastest, incumbent, neighbour = race.fastest(), finalists.incumbent, finalists.neighbour
-    fallback = finalists.fallback if finalists.fallback in race.finishers else fastest
-    margins = ((fastest, DEFEAT), (fallback, TIE))
+    fallback = race.finisher_or(finalists.fallback, fastest)
+    margins = ((fastest, TIE if finalists.is_stale else DEFEAT), (fallback, TIE))
     if incumbent in race.finishers and all(race.ratio(incumbent, rival).low <= margin for rival, margin in margins):
         return incumbent
     if neighbour in race.finishers and race.ties(neighbour, fastest) and race.ratio(neighbour, fallback).mean <= 1:

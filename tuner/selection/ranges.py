@@ -4,41 +4,65 @@ import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gemmtune.kernels.core.buckets import M_BUCKETS, bucket_below
-from gemmtune.kernels.core.problem import Config, Key, Problem
+from gemmtune.kernels.core.buckets import bucket_below
+from gemmtune.kernels.core.problem import Config, Device, Key, Problem
 from gemmtune.kernels.core.table import Entry, Row, Timing
 from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch.dispatcher import Dispatcher
+from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.measure.worker import Worker
 from gemmtune.tuner.selection.race import TIE, Race, Winner
+
+MIN_STEP, MAX_STEPS = 16, 8  # between two winners. Tensor cores take rows sixteen at a time.
 
 
 def make_row(key: Key, m_min: int, m_max: int | None, config: Config, timing: Timing | None = None) -> Row:
     return Row(m_min, m_max, config, catalog.source_hash(key, config), timing)
 
 
+def default_rows(key: Key, device: Device, defaults: Dispatcher) -> list[Row]:
+    """What serves each M of a key that the user has not tuned."""
+    tops = sorted(defaults.breakpoints(key, device))
+    return [
+        make_row(key, below + 1, top, defaults.resolve(Problem(key, below + 1), device))
+        for below, top in zip([0, *tops], [*tops, None], strict=True)
+    ]
+
+
 def winners_rows(key: Key, winners: Sequence[Winner], worker: Worker, previous: Entry | None) -> list[Row]:
-    """A winner covers the step of the ladder that it stands on, less what the winner below it does better."""
+    """A winner covers its bucket up to its own M, less what the winner below it does better."""
     rows: list[Row] = []
     for below, winner in zip([None, *winners], winners, strict=False):
         start = bucket_below(winner.m) + 1
         if below and below.m + 1 >= start:
-            if previous and below.is_incumbent and winner.is_incumbent:
-                end = min(previous.row(below.m).m_max or winner.m, winner.m - 1)
-            else:
-                end = _crossover(key, below, winner, worker)
+            end = below.m if winner.is_incumbent else _crossover(key, below, winner, worker)
             rows[-1], start = replace(rows[-1], m_max=end), end + 1
+        elif below:
+            rows[-1] = replace(rows[-1], m_max=min(start - 1, _reach(key, below.m, previous) or start))
         rows.append(make_row(key, start, winner.m, winner.config, winner.timing))
-    if winners and winners[-1].m >= M_BUCKETS[-1]:
-        rows[-1] = replace(rows[-1], m_max=None)
+    if winners:
+        rows[-1] = replace(rows[-1], m_max=_reach(key, winners[-1].m, previous))
     return rows
 
 
+def _reach(key: Key, m: int, previous: Entry | None) -> int | None:
+    """The last M for a winner at `m`. Past the key's buckets it is the best guess, up to the next chosen row."""
+    if m < key.buckets[-1]:
+        return m
+    for row in previous.rows if previous else ():
+        if row.timing and row.timing.measured_m > m:
+            return max(m, row.m_min - 1)
+        if previous and row.m_min > m and row.config not in fallbacks(Problem(key, row.m_min), previous.device)[:1]:
+            return row.m_min - 1
+    return None
+
+
 def _crossover(key: Key, below: Winner, above: Winner, worker: Worker) -> int:
-    """The last M at which `below` is faster. Time changes where a tile of either fills, so only those M are raced."""
+    """The last M at which `below` is faster, by bisection."""
     if below.config == above.config:
         return below.m
-    tiles = [catalog.instances(key)[winner.config.instance].block_m for winner in (below, above)]
-    tops = sorted({top for tile in tiles for top in range(below.m - below.m % tile + tile, above.m, tile)})
+    step = max(MIN_STEP, (above.m - below.m) // MAX_STEPS)
+    tops = range(below.m - below.m % step + step, above.m, step)
 
     def above_keeps_up(m: int) -> bool:
         race = Race(worker, Problem(key, m), [below.config, above.config])

@@ -1,10 +1,12 @@
 """Tunes one key: search, race, and fit the rows."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from gemmtune.kernels.core.buckets import bucket_below
 from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.core.problem import Config, Environment, Key, Problem
 from gemmtune.kernels.core.table import Entry, Row
@@ -13,7 +15,9 @@ from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.measure.worker import Worker
 from gemmtune.tuner.search.ranker import Ranker
-from gemmtune.tuner.search.screening import Screening, Strategy
+from gemmtune.tuner.search.screening import Screening
+from gemmtune.tuner.search.strategy import Strategy
+from gemmtune.tuner.search.training import competing_families
 from gemmtune.tuner.selection import ranges
 from gemmtune.tuner.selection.race import Finalists, Selector, Winner
 
@@ -29,6 +33,7 @@ class KeyTuner:
     # What serves a problem that the user has not tuned. It always races, so that tuning cannot do worse.
     defaults: Dispatcher
     has_failed: Callable[[Key, Config], bool] = lambda key, config: False
+    is_denied: Callable[[Key, Config], bool] = lambda key, config: False
 
     def tune(
         self,
@@ -40,41 +45,62 @@ class KeyTuner:
     ) -> Entry:
         """Whatever `ms` and `seconds` leave out keeps its previous row, or else gets the default."""
         start, problems = time.monotonic(), [Problem(key, m) for m in ms]
-        screening = Screening(problems, self.worker, self.strategy, self.ranker)
+        is_denied = functools.partial(self.is_denied, key)
+        screening = Screening(problems, self.worker, self.strategy, self.ranker, is_denied)
         for count, _ in enumerate(screening.run(), 1):
             report(SEARCH_SHARE * min(1, count / screening.planned))
             if time.monotonic() - start > SEARCH_SHARE * seconds:
                 break
 
-        entrants = [self._finalists(each, screening.fastest(each, CHALLENGERS), previous) for each in problems]
-        self.worker.prepare(key, [config for finalists in entrants for config in finalists])
-        selector, winners = Selector(self.worker), list[Winner]()
-        for problem, finalists in zip(problems, entrants, strict=True):
-            winners.append(
-                selector.choose(problem, replace(finalists, neighbour=winners[-1].config if winners else None))
-            )
-            report(SEARCH_SHARE + (1 - SEARCH_SHARE) * len(winners) / len(problems))
+        winners: list[Winner] = []
+        for count, bucket in enumerate(self._races(problems, screening, previous), 1):
+            winners += bucket
+            report(SEARCH_SHARE + (1 - SEARCH_SHARE) * count / len(problems))
             if time.monotonic() - start > seconds:
                 break
 
+        defaults = ranges.default_rows(key, self.worker.environment.device, self.defaults)
         tuned = ranges.winners_rows(key, winners, self.worker, previous)
-        rows = ranges.overlay(self._default_rows(key), self._kept_rows(previous) if previous else (), tuned)
+        rows = ranges.overlay(defaults, self._kept_rows(previous) if previous else (), tuned)
         return Entry(self.worker.environment, key, ranges.overlay(rows, self._stand_ins(key, rows)))
 
-    def _finalists(self, problem: Problem[Key], fastest: list[Config], previous: Entry | None) -> Finalists:
-        device, key = self.worker.environment.device, problem.key
-        fallback, row = fallbacks(problem, device, self.strategy.family)[0], previous and previous.row(problem.m)
-        known = [self.defaults.resolve(problem, device), *([row.config] if row else [])]
-        known = [config for config in known if self._competes(config, key)]
-        is_incumbent = (
-            previous and row and row.config in known and not why_stale(previous, row, self.worker.environment)
-        )
-        return Finalists([*fastest, *known], fallback, row.config if row and is_incumbent else None)
+    def _races(
+        self, problems: Sequence[Problem[Key]], screening: Screening, previous: Entry | None
+    ) -> Iterator[list[Winner]]:
+        """For each problem, the winners at its M and below it in its bucket, ascending."""
+        entrants = [self._finalists(each, screening.fastest(each, CHALLENGERS), previous) for each in problems]
+        self.worker.prepare(problems[0].key, [config for finalists in entrants for config in finalists])
+        selector, below = Selector(self.worker), None
+        for problem, finalists in zip(problems, entrants, strict=True):
+            try:
+                top = selector.choose(problem, replace(finalists, neighbour=below.config if below else None))
+            except TuningError as error:
+                if screening.fastest(problem, 1) or not screening.failures:
+                    raise
+                first = next(iter(screening.failures.values()))
+                count = f"no config gives a right result for {problem}; {len(screening.failures)} were tried"
+                raise TuningError(f"{count}, and the first was {first.config}: {first.failure}") from error
+            winners, floor = [top], max(bucket_below(problem.m), below.m if below else 0)
+            # A row in force gives way only where it has lost.
+            for m in reversed([row.m_max for row in previous.rows if row.m_max] if previous else []):
+                if floor < m < problem.m:
+                    inner = Problem(problem.key, m)
+                    winners.append(selector.choose(inner, self._finalists(inner, [winners[-1].config], previous)))
+            below = top
+            yield winners[::-1]
 
-    def _competes(self, config: Config, key: Key) -> bool:
-        device = self.worker.environment.device
-        field = catalog.competitors(key, device, self.strategy.family)
-        return not catalog.why_not(config, key, device) and catalog.instances(key)[config.instance] in field
+    def _finalists(self, problem: Problem[Key], challengers: list[Config], previous: Entry | None) -> Finalists:
+        device, key = self.worker.environment.device, problem.key
+        allowed = (each for each in fallbacks(problem, device, self.strategy.family) if not self.is_denied(key, each))
+        default = self.defaults.resolve(problem, device)
+        is_rival = catalog.instances(key)[default.instance].family in competing_families(key, device, self.strategy)
+        rivals = [*challengers, default] if is_rival and not self.is_denied(key, default) else challengers
+        finalists = Finalists(rivals, next(allowed, None))
+        if previous is None or catalog.why_not((row := previous.row(problem.m)).config, key, device):
+            return finalists
+        return replace(
+            finalists, incumbent=row.config, is_stale=bool(why_stale(previous, row, self.worker.environment))
+        )
 
     def _kept_rows(self, previous: Entry) -> list[Row]:
         """A stale row keeps its config, still the best guess, and loses its times."""
@@ -89,20 +115,12 @@ class KeyTuner:
 
     def _stand_ins(self, key: Key, rows: Sequence[Row]) -> Iterator[Row]:
         """A config that has failed at one M serves no other. The nearest row that is sound lends its own."""
-        sound = [row for row in rows if not self.has_failed(key, row.config)]
+        sound = [row for row in rows if not (self.has_failed(key, row.config) or self.is_denied(key, row.config))]
         if not sound:
             raise TuningError(f"every config that was chosen for {key} has failed at some M")
         for row in (row for row in rows if row not in sound):
             nearest = min(sound, key=lambda other: abs(math.log(other.m_min / row.m_min)))
             yield ranges.make_row(key, row.m_min, row.m_max, nearest.config)
-
-    def _default_rows(self, key: Key) -> list[Row]:
-        device = self.worker.environment.device
-        tops = sorted(self.defaults.breakpoints(key, device))
-        return [
-            ranges.make_row(key, below + 1, top, self.defaults.resolve(Problem(key, below + 1), device))
-            for below, top in zip([0, *tops], [*tops, None], strict=True)
-        ]
 
 
 def why_stale(entry: Entry, row: Row, now: Environment) -> str | None:
