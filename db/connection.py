@@ -4,6 +4,10 @@ import contextlib
 import functools
 import os
 import re
+import shutil
+import sqlite3
+import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,9 +56,12 @@ def sqlite_file(location: Location) -> Path | None:
 
 
 class Database:
-    """Only `create` may bring one into being. Its password appears in no message."""
+    """Only `create` may bring one into being. Its password appears in no message.
 
-    def __init__(self, location: Location, create: bool = False) -> None:
+    A file of an older schema that cannot be written, or that is opened without `upgrade`, is read through a copy.
+    """
+
+    def __init__(self, location: Location, create: bool = False, upgrade: bool = True) -> None:
         path = sqlite_path(location)
         url = _parse(location) if path is None else sa.URL.create("sqlite", database=str(path))
         self.name = os.fspath(location) if path else url.set(query={}).render_as_string(hide_password=True)
@@ -63,19 +70,29 @@ class Database:
         if path and create and not os.access(path.parent, os.W_OK | os.X_OK):  # SQLite keeps its journal there.
             raise InputError(f"cannot use the database {self.name}: its folder does not exist or cannot be written")
         self._password = url.password
+        self._copy: _Copy | None = None
         try:
-            self._engine = _engine(url)
+            self._engine: sa.Engine = _engine(url)
         except (ImportError, sa.exc.ArgumentError) as error:
             raise InputError(f"there is no driver for the database {self.name}: {error}") from None
         with self.reading() as connection:
             revision = self._revision(connection, create)
-        if revision != schema.REVISION:
-            self._migrate(revision)
+        if revision is not None and revision > schema.REVISION:
+            raise InputError(f"{self.name} has schema {revision}, newer than this gemmtune reads; upgrade it")
+        if revision == schema.REVISION:
+            return
+        if path and revision and not (upgrade and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
+            self._copy = _copy_of(path, path.stat().st_mtime_ns, path.stat().st_size)
+            self._engine = Database(self._copy.path)._engine
+        else:
+            self._migrate()
 
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
         return self._transaction(_BEGIN_READING.get(self._engine.name))
 
     def writing(self) -> contextlib.AbstractContextManager[sa.Connection]:
+        if self._copy:
+            raise InputError(f"cannot use the database {self.name}: it or its folder cannot be written")
         return self._transaction(_BEGIN_WRITING.get(self._engine.name))
 
     @contextlib.contextmanager
@@ -99,16 +116,33 @@ class Database:
             raise EmptyDatabaseError(f"the database {self.name} is empty; `gemmtune tune` fills it")
         return None
 
-    def _migrate(self, revision: str | None) -> None:
+    def _migrate(self) -> None:
         from alembic import command, config  # Slow to import, and seldom needed.
 
-        if revision is not None and revision > schema.REVISION:
-            raise InputError(f"{self.name} has schema {revision}, newer than this gemmtune reads; upgrade it")
         settings = config.Config()
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         with self.writing() as connection:
             settings.attributes["connection"] = connection
             command.upgrade(settings, "head")
+
+
+class _Copy:
+    """Of an SQLite file, in a temporary folder that goes when nothing refers to it."""
+
+    def __init__(self, source: Path) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="gemmtune-"), "copy.db")
+        weakref.finalize(self, shutil.rmtree, self.path.parent, ignore_errors=True)
+        try:
+            original = contextlib.closing(sqlite3.connect(source, LOCK_WAIT_S))
+            with original as reader, contextlib.closing(sqlite3.connect(self.path)) as writer:
+                reader.backup(writer)
+        except sqlite3.Error as error:
+            raise InputError(f"cannot copy {source} to {self.path.parent} to read its older schema: {error}") from None
+
+
+@functools.lru_cache(maxsize=2)
+def _copy_of(path: Path, *version: int) -> _Copy:
+    return _Copy(path)
 
 
 def _parse(location: Location) -> sa.URL:
@@ -130,3 +164,11 @@ def _engine(url: sa.URL) -> sa.Engine:
     """Kept for its compiled statements. It holds no connection, so a process may fork, or a file be replaced."""
     options = {"timeout": LOCK_WAIT_S, "isolation_level": None} if url.get_backend_name() == "sqlite" else {}
     return sa.create_engine(url, connect_args=options, poolclass=sa.NullPool)
+
+
+def existing(location: Location) -> Database | None:
+    """None if no run has written to it."""
+    try:
+        return Database(location)
+    except (FileNotFoundError, EmptyDatabaseError):
+        return None

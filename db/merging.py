@@ -1,121 +1,115 @@
 """Joins databases from machines that share nothing."""
 
-import functools
-import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
 
 import sqlalchemy as sa
 
-from gemmtune.db import rows, schema
+from gemmtune.db import copying, decisions, rows, schema
 from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location, sqlite_path
-from gemmtune.db.run import put_in_force
+from gemmtune.db.copying import Copier
+from gemmtune.db.decisions import IS_ACCEPTED, IS_OWN, Decision
+from gemmtune.db.editor import Changes, Editor
+from gemmtune.db.rules import Rules
+from gemmtune.db.run import Run
+from gemmtune.db.selectors import Place
 from gemmtune.kernels.core.errors import InputError
-
-BATCH = 10_000
-_VERDICT = ("accepted_by", "accepted_at", "rejected_at")
+from gemmtune.kernels.core.table import aligned
 
 
 @dataclass
-class Added:
-    runs: int = 0
-    measurements: int = 0
-    selections: int = 0
+class Added(copying.Added):
+    changes: Changes = field(default_factory=lambda: Changes(""), compare=False)
+    # Where a source had a measured config that did not replace the one here.
+    kept: list[Place] = field(default_factory=list, compare=False)
 
 
 def merge(sources: Iterable[Location], db: Location = DEFAULT_LOCATION) -> Added:
-    """Copies into `db` whatever it lacks. For each key and device, the rows accepted last are then in force."""
+    """Copies into `db` the history and the rules that it lacks, and takes those rows that beat its own."""
     locations = list(sources)
     if any((sqlite_path(each) or each) == (sqlite_path(db) or db) for each in locations):
         raise InputError("a database cannot be merged into itself")
-    databases, added = [Database(each) for each in locations], Added()
-    target = Database(db, create=True)
+    # A source's machine may still run an older release.
+    databases = [Database(each, upgrade=False) for each in locations]
+    run = Run(Database(db, create=True), "merge")
+    added = Added(changes=run.changes)
     for database in databases:
-        with database.reading() as source, target.writing() as destination:
-            _Copier(source, destination, added).copy()
+        with database.reading() as source, run.editing() as editor:
+            (copier := Copier(source, editor.connection, added)).copy()
+            _copy_rules(source, editor, copier)
+            added.kept += _take_rows(source, editor, copier)
+            _take_unknown_keys(source, editor, copier)
+            editor.apply_rules()
     return added
 
 
-class _Span(NamedTuple):
-    """How many measurements a run has, and between which ids."""
+def _copy_rules(source: sa.Connection, editor: Editor, copier: Copier) -> None:
+    """A rule that was lifted in either database is lifted."""
+    table, target = schema.rules, editor.connection
+    known = {row.uuid: row.id for row in target.execute(sa.select(table.c.uuid, table.c.id))}
+    lifted, before = set(), {each.id for each in editor.rules}
+    for row in source.execute(sa.select(table).order_by(table.c.id)).all():
+        if row.uuid not in known:
+            ids = {name: copier.translate(schema.runs, getattr(row, name)) for name in ("run_id", "lifted_by")}
+            rows.add(target, table, uuid=row.uuid, body=row.body, since=editor.at, until=row.until and editor.at, **ids)
+        elif row.until:
+            lifted.add(known[row.uuid])
+    editor.rules = Rules.read(target)
+    editor.changes.added += (each for each in editor.rules if each.id not in before)
+    editor.lift(each for each in editor.rules if each.id in lifted)
 
-    size: int
-    first: int
-    last: int
 
+def _take_rows(source: sa.Connection, editor: Editor, copier: Copier) -> list[Place]:
+    def seen(connection: sa.Connection, ids: Iterable[int]) -> dict[Place, Decision]:
+        """The last of that database's own decisions that the other had."""
+        shared = set(ids)
+        return decisions.by_place(each for each in decisions.read(connection, IS_ACCEPTED, IS_OWN) if each.id in shared)
 
-def _spans(connection: sa.Connection) -> dict[int, _Span]:
-    """By run, in one pass. No index leads from a run to its measurements, so a query for each would read them all."""
-    table = schema.measurements.c
-    query = sa.select(table.run_id, sa.func.count(), sa.func.min(table.id), sa.func.max(table.id))
-    return {run_id: _Span(*rest) for run_id, *rest in connection.execute(query.group_by(table.run_id))}
+    def rows_of(decision: Decision | None) -> int | None:
+        return copier.translate(schema.selections, decision.chosen_id) if decision else None
 
-
-class _Copier:
-    """A run has the same uuid everywhere and only ever appends, so a copy of it lacks at most its end."""
-
-    def __init__(self, source: sa.Connection, target: sa.Connection, added: Added) -> None:
-        self._source, self._target, self._added = source, target, added
-        self._translate = functools.cache(self._find_or_add)
-
-    def copy(self) -> None:
-        known = set(self._target.scalars(sa.select(schema.runs.c.uuid)))
-        offered, present = _spans(self._source), _spans(self._target)
-        for run in self._source.execute(sa.select(schema.runs).order_by(schema.runs.c.id)).all():
-            self._added.runs += run.uuid not in known
-            copy = present.get(self._translate(schema.runs, run.id))
-            if span := offered.get(run.id):
-                self._copy_measurements(run.id, span, skip=copy.size if copy else 0)
-            self._copy_selections(run.id)
-        selection = schema.selections.c
-        accepted = (
-            sa.select(selection.key_id, schema.environments.c.device_id, selection.id)
-            .join(schema.environments)
-            .where(selection.accepted_at.is_not(None))
-            .order_by(selection.accepted_at, selection.id)
+    bases, ours_seen = seen(source, copier.shared_decisions), seen(editor.connection, copier.shared_decisions.values())
+    ours, kept = decisions.standing(editor.connection), []
+    for place, theirs in decisions.standing(source).items():
+        if theirs.id in copier.shared_decisions:
+            continue
+        new, base, old = (
+            editor.entry(rows_of(theirs)),
+            editor.entry(rows_of(bases.get(place))),
+            editor.state(place).chosen,
         )
-        latest = {(key, device): number for key, device, number in self._target.execute(accepted)}
-        for number in set(latest.values()) - set(self._target.scalars(sa.select(schema.accepted.c.selection_id))):
-            put_in_force(self._target, number)
+        if new is None:  # It was rolled back out of being.
+            editor.choose(place, None if old == base else old)
+            continue
+        superseded = editor.state_after(ours_seen.get(place)).chosen
+        is_later = place not in ours or theirs.at >= _made_at(editor, ours[place])
+        chosen = editor.merged(new, base, is_later, None if superseded in (old, base) else superseded)
+        editor.choose(place, chosen)
+        if any(
+            a and a.timing and not (b and a.config == b.config)
+            for a, b in aligned(new.rows, chosen.rows if chosen else ())
+        ):
+            kept.append(place)
+    return kept
 
-    def _copy_measurements(self, run_id: int, span: _Span, skip: int) -> None:
-        if skip >= span.size:
-            return
-        table = schema.measurements
-        missing = self._of_run(table, run_id, table.c.id.between(span.first, span.last), skip=skip)
-        while batch := [values for _, values in itertools.islice(missing, BATCH)]:
-            self._target.execute(table.insert(), batch)
-            self._added.measurements += len(batch)
 
-    def _copy_selections(self, run_id: int) -> None:
-        table, own_rows = schema.selections, schema.selection_rows
-        present = sa.select(table).filter_by(run_id=self._translate(schema.runs, run_id)).order_by(table.c.id)
-        copies = iter(self._target.execute(present).all())
-        for source_id, values in list(self._of_run(table, run_id)):
-            if (copy := next(copies, None)) is None:
-                link = {"selection_id": rows.add(self._target, table, **values)}
-                found = self._source.execute(sa.select(own_rows).filter_by(selection_id=source_id))
-                self._target.execute(own_rows.insert(), [row._asdict() | link for row in found])
-                self._added.selections += 1
-            elif not (copy.accepted_at or copy.rejected_at) and (values["accepted_at"] or values["rejected_at"]):
-                verdict = {name: values[name] for name in _VERDICT}
-                self._target.execute(table.update().filter_by(id=copy.id).values(verdict))
+def _made_at(editor: Editor, decision: Decision) -> datetime:
+    """When its rows were first chosen, which for merged rows is before they came here."""
+    same = schema.decisions.c.chosen_id == decision.chosen_id
+    return decisions.read(editor.connection, decisions.about(*decision.place), same)[0].at
 
-    def _of_run(
-        self, table: sa.Table, run_id: int, *conditions: sa.ColumnElement[bool], skip: int = 0
-    ) -> Iterator[tuple[int, dict[str, Any]]]:
-        query = sa.select(table).filter_by(run_id=run_id).where(*conditions).order_by(table.c.id).offset(skip)
-        return ((row.id, self._values(table, row)) for row in self._source.execute(query))
 
-    def _values(self, table: sa.Table, row: sa.Row[Any]) -> dict[str, Any]:
-        """A row without its id, and with its references in the target's numbering."""
-        values = row._asdict()
-        del values["id"]
-        for reference in table.foreign_keys:
-            values[reference.parent.name] = self._translate(reference.column.table, values[reference.parent.name])
-        return values
-
-    def _find_or_add(self, table: sa.Table, source_id: int) -> int:
-        row = self._source.execute(sa.select(table).filter_by(id=source_id)).one()
-        return rows.find_or_add(self._target, table, **self._values(table, row))
+def _take_unknown_keys(source: sa.Connection, editor: Editor, copier: Copier) -> None:
+    """A later release's rows cannot be compared here. They are taken where there are none, so that none is lost."""
+    table, target = schema.accepted, editor.connection
+    for row in source.execute(sa.select(table, *schema.keys.c["op", "fields"]).join(schema.keys)).all():
+        key_id, device_id = copier.translate(schema.keys, row.key_id), copier.translate(schema.devices, row.device_id)
+        place = {"key_id": key_id, "device_id": device_id}
+        if rows.key_of(row) is None and not target.execute(sa.select(table).filter_by(**place)).first():
+            number = copier.translate(schema.selections, row.selection_id)
+            outcome = {"decided_at": editor.at, "verdict": "accepted", "reasons": [], "is_merged": False}
+            rows.add(
+                target, schema.decisions, run_id=editor.run_id(), chosen_id=number, result_id=number, **place, **outcome
+            )
+            rows.add(target, table, selection_id=number, **place)

@@ -1,74 +1,74 @@
 """Writes one run's results."""
 
+import contextlib
 import itertools
 import uuid
-from collections.abc import Iterable
-from datetime import UTC, datetime
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from gemmtune.db import rows, schema
+from gemmtune.db import decisions, rows, schema
 from gemmtune.db.connection import Database
+from gemmtune.db.decisions import Verdict
+from gemmtune.db.editor import Changes, Editor, now
 from gemmtune.db.measurement import Measurement
+from gemmtune.db.store import Basis
 from gemmtune.kernels.core.problem import Environment
 from gemmtune.kernels.core.table import Entry
-from gemmtune.kernels.core.table_file import row_fields
 
 
 class Run:
-    """Each call is one transaction, and may come from any thread."""
+    """Each call is one transaction, and may come from any thread. The run is stored with its first write."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, command: str | None = None) -> None:
         self.database, self.uuid = database, str(uuid.uuid4())
-        with database.writing() as connection:
-            self._id = rows.add(connection, schema.runs, uuid=self.uuid, started_at=_now())
+        self.changes = Changes(self.uuid)
+        self._columns = {"uuid": self.uuid, "started_at": now(), "command": command}
+
+    def begin(self, request: str | None = None) -> None:
+        """Shows that the database can be written. Until it is finished, the same `request` resumes this run."""
+        with self.database.writing() as connection:
+            connection.execute(schema.runs.update().filter_by(id=self._id(connection)).values(unfinished=request))
+
+    def finish(self, request: str) -> None:
+        with self.database.writing() as connection:
+            connection.execute(schema.runs.update().filter_by(unfinished=request).values(unfinished=None))
 
     def record(self, environment: Environment, measurements: Iterable[Measurement]) -> None:
         with self.database.writing() as connection:
-            ids = {"run_id": self._id, "environment_id": rows.environment_id(connection, environment)}
+            ids = {"run_id": self._id(connection), "environment_id": rows.environment_id(connection, environment)}
             for key, group in itertools.groupby(measurements, lambda each: each.problem.key):
                 ids["key_id"] = rows.key_id(connection, key)
                 connection.execute(schema.measurements.insert(), [ids | _columns(each) for each in group])
 
-    def propose(self, entry: Entry) -> int:
-        """Stores chosen rows without putting them in force, and returns the selection's id."""
+    def propose(self, entry: Entry, basis: Basis | None = None) -> int:
+        """Stores rows without putting them in force, and returns their id. By default they build on today's."""
         with self.database.writing() as connection:
-            selection_id = rows.add(
-                connection,
-                schema.selections,
-                run_id=self._id,
-                environment_id=rows.environment_id(connection, entry.environment),
-                key_id=rows.key_id(connection, entry.key),
-            )
-            blank = dict.fromkeys(schema.selection_rows.c.keys()) | {"selection_id": selection_id}
-            connection.execute(schema.selection_rows.insert(), [blank | row_fields(row) for row in entry.rows])
-        return selection_id
+            if basis is None:
+                last = decisions.standing(connection, decisions.about(*entry.place)).get(entry.place)
+                basis = Basis(last.chosen_id if last else None, None)
+            return rows.add_selection(connection, self._id(connection), entry, basis.selection_id)
 
     def accept(self, *selection_ids: int) -> None:
-        """Puts all of these in force, or none."""
+        """All of these, or none. Rows that were chosen since they were proposed stay, unless these beat them."""
+        with self.editing() as editor:
+            for number in selection_ids:
+                new, base = editor.proposal(number)
+                editor.choose(new.place, editor.merged(new, base), number)
+
+    def hold_back(self, selection_id: int, verdict: Verdict, reasons: Sequence[str]) -> None:
+        with self.editing() as editor:
+            editor.hold_back(selection_id, verdict, reasons)
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Editor]:
         with self.database.writing() as connection:
-            stamp = schema.selections.update().values(accepted_by=self.uuid, accepted_at=_now())
-            for selection_id in selection_ids:
-                connection.execute(stamp.filter_by(id=selection_id))
-                put_in_force(connection, selection_id)
+            yield Editor(connection, lambda: self._id(connection), self.changes)
 
-    def reject(self, *selection_ids: int) -> None:
-        with self.database.writing() as connection:
-            chosen = schema.selections.c.id.in_(selection_ids)
-            connection.execute(schema.selections.update().where(chosen).values(rejected_at=_now()))
-
-
-def put_in_force(connection: sa.Connection, selection_id: int) -> None:
-    selection = schema.selections.c
-    query = sa.select(selection.key_id, schema.environments.c.device_id).join(schema.environments)
-    place = connection.execute(query.where(selection.id == selection_id)).one()._asdict()
-    connection.execute(schema.accepted.delete().filter_by(**place))
-    connection.execute(schema.accepted.insert().values(selection_id=selection_id, **place))
-
-
-def _now() -> datetime:
-    return datetime.now(UTC).replace(tzinfo=None)
+    def _id(self, connection: sa.Connection) -> int:
+        found: int | None = connection.scalar(sa.select(schema.runs.c.id).filter_by(uuid=self.uuid))
+        return found or rows.add(connection, schema.runs, **self._columns)
 
 
 def _columns(measurement: Measurement) -> dict[str, Any]:

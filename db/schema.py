@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "gemmtune_version"
 
 metadata = sa.MetaData()
@@ -14,6 +14,10 @@ def _id() -> sa.Column[int]:
 
 def _required(kind: type[sa.types.TypeEngine[int]] | type[sa.Text], *names: str) -> list[sa.Column[object]]:
     return [sa.Column(name, kind, nullable=False) for name in names]
+
+
+def _selection(name: str) -> sa.Column[int]:
+    return sa.Column(f"{name}_id", sa.Integer, sa.ForeignKey("selections.id", name=f"{name}_is_a_selection"))
 
 
 def _reference(name: str, primary_key: bool = False) -> sa.Column[int]:
@@ -38,7 +42,7 @@ environments = sa.Table(
     sa.UniqueConstraint("device_id", "driver", "compiler", "torch", name="one_environment"),
 )
 
-# `fields` is the whole key as JSON, so that a new operation needs no new column.
+# `fields` is the key's identity as JSON, so that neither a new operation nor a new field needs a migration.
 keys = sa.Table(
     "keys",
     metadata,
@@ -54,6 +58,8 @@ runs = sa.Table(
     _id(),
     *_required(sa.Text, "uuid"),
     sa.Column("started_at", sa.DateTime, nullable=False),
+    sa.Column("command", sa.Text),
+    sa.Column("unfinished", sa.Text),  # a digest of what `tune` was asked for, until it is done
     sa.UniqueConstraint("uuid", name="one_run"),
 )
 
@@ -71,15 +77,13 @@ measurements = sa.Table(
     sa.Index("measurements_of_key", "key_id", "environment_id"),
 )
 
-# One run's choice of rows for one key. It is pending until that run or a later one accepts or rejects it.
+# One key's rows, which never change. They are pending until a decision names them.
 selections = sa.Table(
     "selections",
     metadata,
     _id(),
     *map(_reference, ("run", "environment", "key")),
-    sa.Column("accepted_by", sa.Text),  # a run's uuid
-    sa.Column("accepted_at", sa.DateTime),
-    sa.Column("rejected_at", sa.DateTime),
+    _selection("base"),  # what was chosen when their tuning began
     sa.Index("selections_of_key", "key_id", "environment_id"),
 )
 
@@ -93,6 +97,35 @@ selection_rows = sa.Table(
     *_required(sa.Text, "instance", "source"),
     sa.Column("measured_m", sa.Integer),
     *(sa.Column(name, sa.Double) for name in ("time_us", "low_us", "high_us", "fallback_us", "anchor_us")),
+)
+
+# Append-only: what became of one key on one device. The last that was accepted here says what is in force.
+decisions = sa.Table(
+    "decisions",
+    metadata,
+    _id(),
+    *map(_reference, ("run", "key", "device")),
+    sa.Column("decided_at", sa.DateTime, nullable=False),
+    *_required(sa.Text, "verdict"),
+    sa.Column("reasons", sa.JSON, nullable=False),
+    _selection("proposal"),
+    _selection("chosen"),  # the rows beneath the rules
+    _selection("result"),  # and with the rules applied. Null if the entry is out of force
+    sa.Column("is_merged", sa.Boolean, nullable=False),  # made in another database
+    sa.Index("decisions_of_key", "key_id", "device_id"),
+)
+
+# The times are those at which a rule came into force in this database, and left it.
+rules = sa.Table(
+    "rules",
+    metadata,
+    _id(),
+    _reference("run"),
+    *_required(sa.Text, "uuid", "body"),
+    sa.Column("since", sa.DateTime, nullable=False),
+    sa.Column("until", sa.DateTime),
+    sa.Column("lifted_by", sa.Integer, sa.ForeignKey("runs.id")),
+    sa.UniqueConstraint("uuid", name="one_rule"),
 )
 
 # The selection in force for each key and device. Queries start here, so they do not slow down as history grows.

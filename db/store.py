@@ -1,15 +1,16 @@
-"""Reads tables and measurements."""
+"""Reads tables, and what tuning needs to know of earlier runs."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from gemmtune.db import rows, schema
+from gemmtune.db import decisions, races, rows, schema
 from gemmtune.db.connection import Database
-from gemmtune.kernels.core.errors import InputError
+from gemmtune.db.denials import without_denied
+from gemmtune.db.measurement import Measurement
+from gemmtune.db.rules import Rules
 from gemmtune.kernels.core.problem import Config, Device, Environment, Key, Problem
 from gemmtune.kernels.core.table import Entry, Table
 
@@ -29,6 +30,13 @@ class Acceptance(NamedTuple):
     entry: Entry
 
 
+class Basis(NamedTuple):
+    """What a key's next tuning builds on."""
+
+    selection_id: int | None  # of the rows that are chosen on this device
+    entry: Entry | None  # those rows, or pending ones, or a like device's; with no pin, and nothing that is denied
+
+
 def accepted_table(database: Database, shape: tuple[int, int] | None = None) -> Table:
     """The rows in force, for every key or for those of one (N, K)."""
     in_force = sa.select(schema.accepted.c.selection_id).correlate(None)
@@ -38,66 +46,93 @@ def accepted_table(database: Database, shape: tuple[int, int] | None = None) -> 
         return Table(rows.entries(connection, in_force).values())
 
 
-def pending(database: Database, environment: Environment, key: Key) -> tuple[int, Entry] | None:
-    """The key's last selection on this device with its id, if it was made in this environment and awaits the gate."""
-    selection = schema.selections.c
-    query = (
-        sa.select(selection.id, selection.accepted_at, selection.rejected_at)
-        .select_from(rows.with_context(schema.selections))
-        .where(rows.is_key(key), rows.is_device(environment.device))
-        .order_by(selection.id.desc())
-        .limit(1)
-    )
+def table_after(database: Database, run: str) -> Table:
+    """The rows that were in force when a run ended, with those that it held back in their places."""
     with database.reading() as connection:
-        last = connection.execute(query).first()
-        if last is None or last.accepted_at or last.rejected_at:
-            return None
-        entry = rows.entries(connection, [last.id])[last.id]
-    return (last.id, entry) if entry.environment == environment else None
-
-
-def standing_failures(database: Database, environment: Environment, key: Key) -> set[tuple[Config, str]]:
-    """The configs whose last measurement on this key in this environment failed, each with its source hash."""
-    table, software = schema.measurements.c, schema.environments.c["driver", "compiler", "torch"]
-    query = (
-        sa.select(table.instance, table.kbatch, table.source)
-        .select_from(rows.with_context(schema.measurements))
-        .where(rows.is_key(key), rows.is_device(environment.device))
-        .where(*(column == getattr(environment, column.name) for column in software))
-        .group_by(table.instance, table.kbatch, table.source)
-        .having(sa.func.max(sa.case((table.failure.is_not(None), table.id))) == sa.func.max(table.id))
-    )
-    with database.reading() as connection:
-        return {(Config(instance, kbatch), source) for instance, kbatch, source in connection.execute(query)}
+        end = decisions.run_end(connection, run, database.name)
+        last = (end.accepted | end.held_back).values()
+        return Table(rows.entries(connection, [each.result_id for each in last if each.result_id]).values())
 
 
 def acceptances(database: Database) -> list[Acceptance]:
-    """Every entry that has ever been in force, oldest first."""
-    selection = schema.selections.c
-    accepted = sa.select(selection.id).where(selection.accepted_at.is_not(None)).correlate(None)
-    stamps = accepted.add_columns(selection.accepted_by, selection.accepted_at)
+    """Every entry that has ever been in force, here or in a database that was merged. Oldest first."""
     with database.reading() as connection:
-        entries = rows.entries(connection, accepted)
-        found = connection.execute(stamps.order_by(selection.accepted_at, selection.id))
-        return [Acceptance(run, at, entries[number]) for number, run, at in found if number in entries]
+        entries = rows.entries(connection, sa.select(schema.decisions.c.result_id).where(decisions.IS_ACCEPTED))
+        found = decisions.read(connection, decisions.IS_ACCEPTED)
+    return [Acceptance(each.run, each.at, entries[each.result_id]) for each in found if each.result_id]
 
 
-def table_after(database: Database, run: str) -> Table:
-    """The rows that were in force when a run ended. Any start of the run's uuid that is unique will do."""
-    selection = schema.selections.c
-    ends = sa.select(selection.accepted_by, sa.func.max(selection.accepted_at)).group_by(selection.accepted_by)
+def unknown_entries(database: Database, entries: Iterable[Entry]) -> list[Entry]:
+    """Those that no run here has decided on, so that they cannot be exported again."""
+    unknown = []
     with database.reading() as connection:
-        found = connection.execute(ends.where(selection.accepted_by.startswith(run, autoescape=True))).all()
-        if len(found) != 1:
-            raise InputError(f"{len(found)} runs that changed the table in {database.name} begin with {run!r}")
-        earlier = (
-            sa.select(selection.key_id, schema.environments.c.device_id, selection.id)
-            .join(schema.environments)
-            .where(selection.accepted_at <= found[0][1])
-            .order_by(selection.accepted_at, selection.id)
-        )
-        latest = {(key, device): number for key, device, number in connection.execute(earlier)}
-        return Table(rows.entries(connection, list(latest.values())).values())
+        for entry in entries:
+            past = decisions.read(connection, decisions.about(*entry.place))
+            ids = [each.result_id for each in reversed(past) if each.result_id]
+            if not any(entry in rows.entries(connection, some).values() for some in (ids[:2], ids[2:])):
+                unknown.append(entry)
+    return unknown
+
+
+def rules(database: Database) -> Rules:
+    with database.reading() as connection:
+        return Rules.read(connection)
+
+
+def basis(database: Database, environment: Environment, key: Key, or_pending: bool = False) -> Basis:
+    with database.reading() as connection:
+        found = decisions.standing(connection, rows.is_key(key))
+        chosen = {device: each.chosen_id for (_, device), each in found.items() if each.chosen_id}
+        table = Table(rows.entries(connection, list(chosen.values())).values())
+        number, entry = chosen.get(environment.device), next(iter(table.entries_for(key, environment.device)), None)
+        if or_pending and (waiting := _pending(connection, environment, key)):
+            number = connection.scalar(sa.select(schema.selections.c.base_id).filter_by(id=waiting[0]))
+            entry = waiting[1]
+        own_rules = Rules.read(connection).on(key, environment.device)
+        return Basis(number, entry and without_denied(connection, entry, own_rules))
+
+
+def pending(database: Database, environment: Environment, key: Key) -> tuple[int, Entry] | None:
+    """The key's last selection on this device with its id, if it was made in this environment and awaits the gate."""
+    with database.reading() as connection:
+        return _pending(connection, environment, key)
+
+
+def _pending(connection: sa.Connection, environment: Environment, key: Key) -> tuple[int, Entry] | None:
+    place, log = decisions.about(key, environment.device), schema.decisions.c
+    query = sa.select(sa.func.max(schema.selections.c.id)).select_from(rows.with_context(schema.selections))
+    if (last := connection.scalar(query.where(place))) is None:
+        return None
+    if decisions.read(connection, place, (log.proposal_id == last) | (log.chosen_id == last) | (log.result_id == last)):
+        return None
+    entry = rows.entries(connection, [last])[last]
+    return (last, entry) if entry.environment == environment else None
+
+
+def unfinished_runs(database: Database, request: str) -> list[str]:
+    with database.reading() as connection:
+        return list(connection.scalars(sa.select(schema.runs.c.uuid).filter_by(unfinished=request)))
+
+
+def standing_failures(database: Database, environment: Environment, key: Key) -> set[tuple[Config, str]]:
+    with database.reading() as connection:
+        return races.failed(connection, environment, key)
+
+
+def screenings(database: Database, environment: Environment, key: Key, runs: Collection[str]) -> list[Measurement]:
+    """Those that passed, in these runs."""
+    table = schema.measurements.c
+    query = (
+        sa.select(*table["m", "instance", "kbatch", "source", "samples_us", "anchor_us", "error"])
+        .select_from(rows.with_context(schema.measurements).join(schema.runs))
+        .where(rows.is_key(key), rows.is_environment(environment), schema.runs.c.uuid.in_(runs))
+        .where(table.stage == "screen", table.failure.is_(None))
+    )
+    with database.reading() as connection:
+        return [
+            Measurement(Problem(key, m), Config(instance, kbatch), source, "screen", tuple(samples), *rest)
+            for m, instance, kbatch, source, samples, *rest in connection.execute(query)
+        ]
 
 
 def recent_observations(database: Database, op: str, limit: int) -> list[Observation]:
@@ -111,23 +146,19 @@ def recent_observations(database: Database, op: str, limit: int) -> list[Observa
     )
     with database.reading() as connection:
         return [
-            Observation(rows.device_of(r), Problem(rows.key_of(r), r.m), Config(r.instance, r.kbatch), r.time_us)
+            Observation(rows.device_of(r), Problem(key, r.m), Config(r.instance, r.kbatch), r.time_us)
             for r in connection.execute(query)
+            if (key := rows.key_of(r))
         ]
 
 
-def measurement_records(database: Database, only_failures: bool = False) -> Iterator[dict[str, Any]]:
-    """Measurements with their run, environment and key fields, flat, oldest first."""
-    table = schema.measurements
-    own = (column for column in table.c if not column.name.endswith("id"))
-    query = (
-        sa.select(schema.runs.c.uuid.label("run"), schema.runs.c.started_at, *rows.CONTEXT, *own)
-        .select_from(rows.with_context(table).join(schema.runs))
-        .where(table.c.failure.is_not(None) if only_failures else sa.true())
-        .order_by(table.c.id)
+def version(database: Database) -> list[object]:
+    """It changes whenever rows are proposed or decided on, or a rule is set or lifted."""
+    ends = (
+        schema.selections.c.id,
+        schema.decisions.c.id,
+        schema.decisions.c.decided_at,
+        *schema.rules.c["id", "until"],
     )
     with database.reading() as connection:
-        for row in connection.execute(query):
-            record = row._asdict()
-            fields = json.loads(record.pop("fields"))
-            yield record | fields
+        return [connection.scalar(sa.select(sa.func.max(column))) for column in ends]

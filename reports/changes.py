@@ -10,8 +10,17 @@ from gemmtune.reports.history import baseline_ratios
 
 
 @dataclass(frozen=True)
-class RangeChange:
-    span: str
+class Range:
+    m_min: int
+    m_max: int | None
+
+    @property
+    def span(self) -> str:
+        return Row(self.m_min, self.m_max, Config(""), "").span
+
+
+@dataclass(frozen=True)
+class RangeChange(Range):
     old: Config
     new: Config
     measured_m: int | None  # the largest M in the range that both sides measured
@@ -43,9 +52,12 @@ class TableChange:
     changed: Sequence[EntryChange]
     unchanged: int
 
+    def __bool__(self) -> bool:
+        return bool(self.added or self.removed or self.changed)
+
 
 def compare_tables(old: Table, new: Table) -> TableChange:
-    before, after = ({(entry.key, entry.device): entry for entry in table} for table in (old, new))
+    before, after = ({entry.place: entry for entry in table} for table in (old, new))
     kept = [compare_entries(before[place], entry) for place, entry in after.items() if place in before]
     return TableChange(
         added=[entry for place, entry in after.items() if place not in before],
@@ -67,13 +79,19 @@ def compare_entries(old: Entry, new: Entry) -> EntryChange:
     return EntryChange(new, list(_ranges(old, new)), versions, edited)
 
 
+def shared_ranges(first: Entry, second: Entry) -> Iterator[tuple[Row, Config]]:
+    """For each range of M in which neither config changes: the first's as a row, and the second's."""
+    bounds = sorted({row.m_min for row in (*first.rows, *second.rows)})
+    starts = [
+        next(same) for _, same in itertools.groupby(bounds, lambda m: (first.row(m).config, second.row(m).config))
+    ]
+    for low, high in itertools.zip_longest(starts, (start - 1 for start in starts[1:])):
+        yield Row(low, high, first.row(low).config, ""), second.row(low).config
+
+
 def _ranges(old: Entry, new: Entry) -> Iterator[RangeChange]:
-    boundaries = sorted({row.m_min for row in (*old.rows, *new.rows)})
-    starts = [next(same) for _, same in itertools.groupby(boundaries, lambda m: (old.row(m).config, new.row(m).config))]
     before, after = baseline_ratios(old), baseline_ratios(new)
-    shared = before.keys() & after.keys()
-    for first, last in itertools.zip_longest(starts, (start - 1 for start in starts[1:])):
-        was, now = old.row(first).config, new.row(first).config
-        if was != now:
-            m = max((m for m in shared if first <= m <= (last or m)), default=None)
-            yield RangeChange(Row(first, last, now, "").span, was, now, m, None if m is None else after[m] / before[m])
+    for row, now in shared_ranges(old, new):
+        if row.config != now:
+            m = max(filter(row.covers, before.keys() & after.keys()), default=None)
+            yield RangeChange(row.m_min, row.m_max, row.config, now, m, None if m is None else after[m] / before[m])

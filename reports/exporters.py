@@ -3,18 +3,23 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from gemmtune.db import query
-from gemmtune.db.connection import DEFAULT_LOCATION, Location, sqlite_path
+from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
+from gemmtune.db.selectors import Selectors
 from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.files import write_atomically
-from gemmtune.kernels.core.problem import FieldValue
 from gemmtune.kernels.core.table import Table
 from gemmtune.reports.cpp_header import to_cpp
 from gemmtune.reports.csv_table import to_csv
+from gemmtune.reports.outputs import check_nothing_lost, checked_output
 
-FORMATS: Mapping[str, Callable[[Table], str]] = {"json": table_file.dumps, "csv": to_csv, "cpp": to_cpp}
+# A format gives one file's text, or the files of a folder by their paths within it.
+Files = Mapping[str, bytes]
+FORMATS: Mapping[str, Callable[..., str | Files]] = {"json": table_file.dumps, "csv": to_csv, "cpp": to_cpp}
+_WITH_NAMESPACE = ("cpp",)
 _HEADER_SUFFIXES = ("h", "hh", "hpp", "hxx", "cuh")
 
 
@@ -24,40 +29,45 @@ def export(
     format: str | None = None,
     run: str | None = None,
     namespace: str | None = None,
-    **selectors: FieldValue | None,
+    *,
+    table: query.TableName | None = None,
+    force: bool = False,
+    **selectors: Any,
 ) -> str:
-    """The accepted rows as text, which also replaces `output`, if given, atomically.
+    """The rows in force as text, which also replaces `output`, if given, atomically.
 
-    The format is `format`, else the one that `output`'s suffix names, else JSON. With `run`, the rows are
-    those in force when that run ended. `namespace` is that of a C++ header. The selectors are `best_config`'s.
+    The format is `format`, else the one that `output`'s suffix names, else JSON. One that makes a folder returns the
+    paths of its files. With `run`, the rows are those that the run left or held back. `namespace` is that of a C++
+    header. `force` lets rows be dropped from an `output` that came from elsewhere. `table` and the selectors are
+    `best_config`'s.
     """
-    path = None if output is None else checked_output(output, db)
-    suffix = path.suffix[1:].lower() if path else ""
+    suffix = Path(output or "").suffix[1:].lower()
     name = format or (suffix if suffix in FORMATS else "cpp" if suffix in _HEADER_SUFFIXES else "json")
     if name not in FORMATS:
         raise InputError(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
-    if namespace is not None and name != "cpp":
-        raise InputError(f"only the format cpp has a namespace, and this is {name}")
-    table = query.select(db, selectors, run=run)
-    text = FORMATS[name](table) if namespace is None else to_cpp(table, namespace)
-    if path:
-        write_atomically(path, text.encode())
-    return text
+    if namespace is not None and name not in _WITH_NAMESPACE:
+        raise InputError(f"only the format {' or '.join(_WITH_NAMESPACE)} has a namespace, and this is {name}")
+    selected = query.select(db, Selectors.of(selectors), run, table)
+    content = FORMATS[name](selected) if namespace is None else FORMATS[name](selected, namespace)
+    if not isinstance(content, str):
+        if output is None:
+            raise InputError(f"the format {name} makes a folder; name it with -o")
+        return _write_folder(Path(output).expanduser(), content, db)
+    if output is not None:
+        path = checked_output(output, db)
+        if not force:
+            check_nothing_lost(path, selected if name == "json" else Table(), Database(db) if table is None else None)
+        write_atomically(path, content.encode())
+    return content
 
 
-def checked_output(output: str | os.PathLike[str], db: Location) -> Path:
-    """Refuses a path that cannot or must not be replaced, before any work is spent on it."""
-    path = Path(output).expanduser()
-    if path.resolve() == sqlite_path(db):
-        raise InputError(f"the output {path} would overwrite the database")
-    if path.exists() and not path.is_file():
-        raise InputError(f"the output {path} is not a regular file")
-    try:
-        table_file.read(path)
-    except table_file.NewerTableError:
-        raise
-    except (InputError, OSError):
-        pass  # Anything else may be replaced.
-    if not os.access(path.parent, os.W_OK | os.X_OK):
-        raise InputError(f"the folder of the output {path} does not exist or cannot be written")
-    return path
+def _write_folder(folder: Path, files: Files, db: Location) -> str:
+    """Other files in it stay."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"the output {folder} must be a folder")
+    for name in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    paths = {checked_output(folder / name, db): content for name, content in files.items()}
+    for path, content in paths.items():
+        write_atomically(path, content)
+    return "".join(f"{path}\n" for path in paths)

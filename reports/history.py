@@ -1,21 +1,38 @@
-"""What happened over the nights: the runs, and how each shape's speed moved."""
+"""What happened over time: the runs, and how each shape's speed moved."""
 
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import datetime
 
+import sqlalchemy as sa
+
+from gemmtune.db import decisions, schema
+from gemmtune.db.connection import Database
+from gemmtune.db.decisions import Decision
+from gemmtune.db.rules import Rule, decode
+from gemmtune.db.selectors import Place
 from gemmtune.db.store import Acceptance
-from gemmtune.kernels.core.problem import Device, Key
 from gemmtune.kernels.core.table import Entry, Timing
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunSummary:
     uuid: str
-    at: datetime  # when it last put rows in force, in UTC
-    entries: int
-    devices: Sequence[str]
+    command: str | None
+    at: datetime  # of its last change, in UTC
+    is_merged: bool = False  # It ran on another database.
+    decisions: dict[Place, Decision] = field(default_factory=dict)  # its last for each entry
+    added: list[Rule] = field(default_factory=list)
+    lifted: list[Rule] = field(default_factory=list)
+
+    @property
+    def accepted(self) -> list[Decision]:
+        return [each for each in self.decisions.values() if each.verdict == "accepted"]
+
+    @property
+    def held_back(self) -> list[Decision]:
+        return [each for each in self.decisions.values() if each.verdict != "accepted"]
 
 
 @dataclass(frozen=True)
@@ -27,23 +44,28 @@ class Drift:
     high: float
 
 
-def runs(acceptances: Iterable[Acceptance]) -> list[RunSummary]:
-    """The runs that put rows in force, in the order in which they ended."""
-    groups: dict[str, list[Acceptance]] = {}
-    for each in acceptances:
-        groups.setdefault(each.run, []).append(each)
-    summaries = (
-        RunSummary(uuid, group[-1].at, len(nights(group)), sorted({each.entry.device.name for each in group}))
-        for uuid, group in groups.items()
-    )
-    return sorted(summaries, key=lambda run: run.at)
+def runs(database: Database) -> list[RunSummary]:
+    """The runs that put rows in force, held them back, or changed the rules, in the order in which they ended."""
+    found: dict[str, RunSummary] = {}
+    with database.reading() as connection:
+        for each in decisions.read(connection):
+            run = found.setdefault(each.run, RunSummary(each.run, each.command, each.at, each.is_merged))
+            run.at, run.decisions[each.place] = each.at, each
+        rules, by = schema.rules.c, schema.runs.c
+        for author, time, change in ((rules.run_id, rules.since, "added"), (rules.lifted_by, rules.until, "lifted")):
+            query = sa.select(by.uuid, by.command, time, rules.body).join_from(
+                schema.rules, schema.runs, by.id == author
+            )
+            for uuid, command, at, body in connection.execute(query.order_by(rules.id)):
+                getattr(found.setdefault(uuid, RunSummary(uuid, command, at)), change).append(decode(body))
+    return sorted(found.values(), key=lambda run: run.at)
 
 
-def nights(acceptances: Iterable[Acceptance]) -> dict[tuple[Key, Device], list[Acceptance]]:
+def by_entry(acceptances: Iterable[Acceptance]) -> dict[Place, list[Acceptance]]:
     """For each key and device, what each run left in force, oldest first."""
-    found: dict[tuple[Key, Device], list[Acceptance]] = {}
+    found: dict[Place, list[Acceptance]] = {}
     for each in acceptances:
-        earlier = found.setdefault((each.entry.key, each.entry.device), [])
+        earlier = found.setdefault(each.entry.place, [])
         if earlier and earlier[-1].run == each.run:
             earlier.pop()
         earlier.append(each)

@@ -1,5 +1,6 @@
 """Atomic file replacement."""
 
+import contextlib
 import os
 import uuid
 from pathlib import Path
@@ -11,6 +12,7 @@ def write_atomically(path: Path, content: bytes) -> None:
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("xb") as file:
+            _inherit_access(file.fileno(), target)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -20,3 +22,12 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         if temporary.exists():
             temporary.unlink()
+
+
+def _inherit_access(descriptor: int, replaced: Path) -> None:
+    """As far as this user and this file system allow."""
+    with contextlib.suppress(OSError):
+        old = replaced.stat()
+        os.fchmod(descriptor, old.st_mode & 0o777)
+        os.fchown(descriptor, -1, old.st_gid)
+        os.fchown(descriptor, old.st_uid, -1)

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Config, Device, Environment, Key
@@ -31,6 +31,13 @@ class Row:
     def __str__(self) -> str:
         return f"M={self.span}"
 
+    def covers(self, m: int) -> bool:
+        return self.m_min <= m <= (self.m_max or m)
+
+    def is_like(self, other: "Row") -> bool:
+        """Whether both are parts of one row."""
+        return (self.config, self.source, self.timing) == (other.config, other.source, other.timing)
+
     @property
     def span(self) -> str:
         if self.m_max is None:
@@ -47,6 +54,7 @@ class Entry:
     rows: Sequence[Row]
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", tuple(self.rows))  # so that equal rows make equal entries
         expected: int | None = 1
         for row in self.rows:
             if row.m_min != expected or (row.m_max is not None and row.m_max < row.m_min):
@@ -58,6 +66,11 @@ class Entry:
     @property
     def device(self) -> Device:
         return self.environment.device
+
+    @property
+    def place(self) -> tuple[Key, Device]:
+        """A table has one entry for each."""
+        return self.key, self.device
 
     def row(self, m: int) -> Row:
         return self.rows[bisect.bisect_right(self.rows, max(m, 1), key=lambda row: row.m_min) - 1]
@@ -83,5 +96,24 @@ class Table:
         return sorted(alike, key=lambda entry: entry.device != device)
 
 
+def aligned(*layers: Sequence[Row]) -> Iterator[tuple[Row | None, ...]]:
+    """For each range of M in which no layer changes, every layer's row cut to that range, or None if it has none."""
+    rows = [row for layer in layers for row in layer]
+    starts = sorted({row.m_min for row in rows} | {row.m_max + 1 for row in rows if row.m_max})
+    for first, last in zip(starts, [*(start - 1 for start in starts[1:]), None], strict=True):
+        found = (next((row for row in layer if row.covers(first)), None) for layer in layers)
+        yield tuple(row and replace(row, m_min=first, m_max=last) for row in found)
+
+
+def rejoined(parts: Iterable[Row]) -> tuple[Row, ...]:
+    """Puts together again the rows that `aligned` cut."""
+    rows: list[Row] = []
+    for part in parts:
+        if rows and rows[-1].is_like(part) and rows[-1].m_max == part.m_min - 1:
+            part = replace(part, m_min=rows.pop().m_min)
+        rows.append(part)
+    return tuple(rows)
+
+
 def _order(entry: Entry) -> tuple[object, ...]:
-    return entry.key.op, tuple(entry.key.fields.values()), entry.device
+    return entry.key.op, tuple(entry.key.fields.items()), entry.device

@@ -17,6 +17,7 @@ from gemmtune.kernels.core.validation import convert, inside
 
 FORMAT, VERSION = "gemmtune-table", 1
 MAX_FILE_MB = 64
+SHIPPED = Path(__file__).parents[1] / "dispatch" / "data" / "tables.json"
 
 
 class NewerTableError(InputError):

@@ -1,13 +1,14 @@
 """The configs that failed, with their repeats counted."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from gemmtune.db import query, store
+import sqlalchemy as sa
+
+from gemmtune.db import rows, schema
 from gemmtune.db.connection import Database
-from gemmtune.kernels.core.keys.registry import KEY_TYPES, make_key
-from gemmtune.kernels.core.problem import Config, Device, FieldValue, Key
+from gemmtune.db.selectors import Selectors
+from gemmtune.kernels.core.problem import Config, Device, Key
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,19 @@ class Failure:
     at: datetime
 
 
-def failures(database: Database, selectors: Mapping[str, FieldValue | None]) -> list[Failure]:
+def failures(database: Database, selectors: Selectors) -> list[Failure]:
     """Latest first. They include keys that have no rows, as when every config failed."""
-    found: dict[tuple[Key, Device, Config], Failure] = {}
-    for record in store.measurement_records(database, only_failures=True):
-        if record["op"] not in KEY_TYPES:
-            continue
-        key = make_key(record["op"], {name: record[name] for name in KEY_TYPES[record["op"]].__match_args__})
-        device = Device(record["device"], record["arch"], record["sm_count"])
-        if query.matches(key, device, selectors):
-            place = key, device, Config(record["instance"], record["kbatch"])
-            count = found.pop(place).count + 1 if place in found else 1
-            found[place] = Failure(*place, count, record["m"], record["failure"], record["started_at"])
+    table, found = schema.measurements, dict[tuple[Key, Device, Config], Failure]()
+    query = (
+        sa.select(*table.c["m", "instance", "kbatch", "failure"], schema.runs.c.started_at, *rows.CONTEXT)
+        .select_from(rows.with_context(table).join(schema.runs))
+        .where(table.c.failure.is_not(None))
+        .order_by(table.c.id)
+    )
+    with database.reading() as connection:
+        for row in connection.execute(query):
+            if (key := rows.key_of(row)) and selectors.matches(key, device := rows.device_of(row)):
+                place = key, device, Config(row.instance, row.kbatch)
+                count = found.pop(place).count + 1 if place in found else 1
+                found[place] = Failure(*place, count, row.m, row.failure, row.started_at)
     return list(reversed(found.values()))

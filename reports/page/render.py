@@ -2,29 +2,31 @@
 
 import os
 import statistics
+from typing import Any
 
-from gemmtune.db.connection import DEFAULT_LOCATION, Location
+from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
 from gemmtune.kernels.core.files import write_atomically
-from gemmtune.kernels.core.problem import MEMORY_BOUND_ROWS, FieldValue
+from gemmtune.kernels.core.problem import MEMORY_BOUND_ROWS
+from gemmtune.kernels.core.table import Table
 from gemmtune.reports import wording
-from gemmtune.reports.exporters import checked_output
-from gemmtune.reports.page import roofline
+from gemmtune.reports.outputs import check_nothing_lost, checked_output
+from gemmtune.reports.page import charts, roofline
 from gemmtune.reports.page.findings import Findings, gather
 
 
-def report(output: str | os.PathLike[str], db: Location = DEFAULT_LOCATION, **selectors: FieldValue | None) -> None:
+def report(output: str | os.PathLike[str], db: Location = DEFAULT_LOCATION, **selectors: Any) -> None:
     """Replaces `output`, atomically, with the HTML report. The selectors are `best_config`'s.
 
     Raises LookupError if they match neither a tuned shape nor a failure.
     """
     path = checked_output(output, db)
-    write_atomically(path, _render(gather(db, selectors)).encode())
+    findings = gather(db, selectors)
+    check_nothing_lost(path, Table(), Database(db), way_out="name another file")
+    write_atomically(path, _render(findings).encode())
 
 
 def _render(findings: Findings) -> str:
-    import jinja2  # These are slow to import, and queries do not need them.
-
-    from gemmtune.reports.page import charts
+    import jinja2  # Slow to import, and queries do not need it.
 
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("gemmtune.reports"),

@@ -1,4 +1,4 @@
-"""A shape's roofline, from the baselines that were raced beside its rows. ckProfiler races none, so gives no roofline."""
+"""A shape's roofline, from the baselines that were raced beside its rows. ckProfiler races none."""
 
 import statistics
 from dataclasses import dataclass

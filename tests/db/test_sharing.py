@@ -27,8 +27,8 @@ from gemmtune.db.connection import Database
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.run import Run
 from gemmtune.kernels.formats.int4.format import Int4Key
-from gemmtune.kernels.problem import *
-from gemmtune.kernels.table import *
+from gemmtune.kernels.core.problem import *
+from gemmtune.kernels.core.table import *
 
 run, own = Run(Database(sys.argv[1], create=True)), int(sys.argv[2])
 environment = Environment(Device("gpu", "sm_90", 1), "a", "b", "c")

@@ -15,7 +15,7 @@ from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports import export
 from gemmtune.reports.cpp_header import to_cpp
 from tests.reports.cpp import compile_and_run, documented
-from tests.reports.nights import night, ranges
+from tests.reports.entries import publish, ranges
 from tests.samples import H200, KEY, SMALL, entry
 
 ANSWERER = """
@@ -75,7 +75,7 @@ def test_the_header_agrees_with_python_at_every_boundary_and_at_random_points(db
     shapes = [(n, k) for n in sides for k in sides if n != k]
     entries = {shape: random_entry(rng, *shape) for shape in shapes}
     entries[8192, 256] = ranges((1, SMALL), (MAX_M, Config("last", 3)), key=Int4Key(8192, 256))
-    night(db, *entries.values())
+    publish(db, *entries.values())
     export(tmp_path / "table.h", db, namespace="a::b")
 
     edges = [(row.m_min + step, *shape) for shape, each in entries.items() for row in each.rows for step in (-1, 0, 1)]
@@ -96,7 +96,7 @@ def test_text_from_the_database_stays_text(db, tmp_path):
     for number, text in enumerate(HOSTILE):
         path = db.with_name(f"{number}.db")
         device = Environment(Device(text, text, 1), text, text, text)
-        night(path, replace(entry(small=Config(text)), environment=device))
+        publish(path, replace(entry(small=Config(text)), environment=device))
         assert export(tmp_path / f"{number}.h", path, namespace=f"n{number}").isascii()
         main.insert(0, f'#include "{number}.h"')
         main.append(
@@ -123,7 +123,7 @@ def test_the_header_includes_nothing_and_says_what_was_measured_where():
 
 
 def test_the_documented_program_prints_the_choice(db, tmp_path):
-    night(db, ranges((1, Config("below")), (17, Config("own", 8)), key=Int4Key(1024, 1024)))
+    publish(db, ranges((1, Config("below")), (17, Config("own", 8)), key=Int4Key(1024, 1024)))
     export(tmp_path / "tuned.h", db, "cpp", namespace="engine::tuned")
     assert compile_and_run(tmp_path, *documented("cpp.md")) == ["own with KBatch 8"]
 
@@ -144,7 +144,7 @@ def test_two_tables_in_one_namespace_do_not_compile(tmp_path):
     ],
 )
 def test_what_sizes_cannot_tell_apart_must_be_selected(db, other, message, selector):
-    night(db, entry(), other)
+    publish(db, entry(), other)
     with pytest.raises(InputError, match=message):
         export(db=db, format="cpp")
     assert export(db=db, format="cpp", **selector) == to_cpp(Table([entry()]))
@@ -159,7 +159,7 @@ def test_a_bad_namespace_is_refused(namespace):
 
 
 def test_a_refusal_leaves_the_old_file(db, tmp_path):
-    night(db, entry(CkKey(256, 256)))
+    publish(db, entry(CkKey(256, 256)))
     for name, message in (("table.h", "not one of rtp-llm's instances"), ("table.json", "only the format cpp")):
         (tmp_path / name).write_text("old")
         with pytest.raises(InputError, match=message):

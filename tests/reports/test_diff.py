@@ -12,7 +12,7 @@ from gemmtune.kernels.core.table import Table
 from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports import diff
 from gemmtune.reports.changes import compare_entries
-from tests.reports.nights import night, ranges, timing
+from tests.reports.entries import publish, ranges, timing
 from tests.samples import H100, H200, KEY, entry, python
 
 A, B, C = Config("a"), Config("b"), Config("b", 2)
@@ -74,7 +74,7 @@ def test_a_new_environment_or_source_is_a_change_though_the_rows_stay(compare):
 
 def test_a_side_may_be_a_run_and_the_default_is_the_last_two_that_put_rows_in_force(tmp_path):
     db, file = tmp_path / "t.db", tmp_path / "table.json"
-    first, second, third = (night(db, ranges((1, config))) for config in (A, B, C))
+    first, second, third = (publish(db, ranges((1, config))) for config in (A, B, C))
     Run(Database(db)).propose(entry())
     file.write_text(table_file.dumps(Table([ranges((1, C))])))
     assert diff(db=db) == diff(second, third, db)
@@ -93,7 +93,7 @@ def test_a_side_may_be_a_run_and_the_default_is_the_last_two_that_put_rows_in_fo
     ],
 )
 def test_a_wrong_side_is_named(tmp_path, sides, cause):
-    night(tmp_path / "t.db", entry())
+    publish(tmp_path / "t.db", entry())
     with pytest.raises(InputError, match=cause):
         diff(*sides, db=tmp_path / "t.db")
 
@@ -116,6 +116,6 @@ def test_line_breaks_and_control_codes_are_spelled_out(compare, format):
 
 def test_a_terminal_that_lacks_a_letter_gets_it_spelled_out(tmp_path):
     for name in ("a", "ë"):
-        night(tmp_path / "t.db", ranges((1, Config(name))))
+        publish(tmp_path / "t.db", ranges((1, Config(name))))
     printed = python("-m", "gemmtune.tuner.cli", "diff", "--db", tmp_path / "t.db", PYTHONIOENCODING="ascii")
     assert r"\xeb KBatch 1" in printed

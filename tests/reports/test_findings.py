@@ -7,7 +7,7 @@ from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports.history import drift
 from gemmtune.reports.page.findings import gather
 from gemmtune.reports.page.roofline import roofline
-from tests.reports.nights import night, ranges, timing
+from tests.reports.entries import publish, ranges, timing
 from tests.samples import KEY, LARGE, SMALL, entry
 
 
@@ -40,7 +40,7 @@ def test_rows_that_are_shared_among_many_weights_set_no_compute_roof_until_they_
     assert roofline(measured(timing(16384, 90, 100), key=Experts(512, 512))).time_us(16384) == pytest.approx(100)
 
 
-def test_nights_compare_by_the_ratio_to_the_baseline_at_equal_m():
+def test_runs_compare_by_the_ratio_to_the_baseline_at_equal_m():
     base = measured(timing(8, 10, 10), timing(16, 10, 10), timing(32, 10, 10), timing(48, 10, 0))
     throttled = measured(timing(8, 20, 20), timing(16, 24.2, 20), timing(24, 99, 1), timing(48, 99, 1))
     found = drift(throttled, base)
@@ -50,17 +50,17 @@ def test_nights_compare_by_the_ratio_to_the_baseline_at_equal_m():
 
 def test_the_summary_counts_only_what_the_latest_run_changed(tmp_path):
     db, other = tmp_path / "t.db", Int4Key(64, 128)
-    night(db, measured(timing(8, 10, 10)), measured(timing(8, 10, 10), key=other))
-    night(db, ranges((1, LARGE, timing(8, 50, 10)), key=other))
-    night(db, ranges((1, LARGE, timing(8, 11, 10))))
+    publish(db, measured(timing(8, 10, 10)), measured(timing(8, 10, 10), key=other))
+    publish(db, ranges((1, LARGE, timing(8, 50, 10)), key=other))
+    publish(db, ranges((1, LARGE, timing(8, 11, 10))))
     findings = gather(db, {})
     assert [len(shape.change.ranges) for shape in findings.shapes] == [1, 1]
     assert (findings.last_changes, findings.last_drift) == (1, pytest.approx(1.1))
 
 
-def test_a_run_that_accepts_a_key_twice_is_one_night(tmp_path):
+def test_a_run_that_accepts_a_key_twice_is_one_run(tmp_path):
     run = Run(Database(tmp_path / "t.db", create=True))
     for each in (entry(small=LARGE), entry()):
         run.accept(run.propose(each))
     (shape,) = gather(tmp_path / "t.db", {}).shapes
-    assert [each.entry for each in shape.nights] == [entry()]
+    assert [each.entry for each in shape.acceptances] == [entry()]

@@ -1,7 +1,6 @@
 import re
 from html.parser import HTMLParser
 
-import matplotlib
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -14,7 +13,7 @@ from gemmtune.kernels.core.problem import Config, Device, Problem
 from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports import report
 from gemmtune.tuner.cli import reporting
-from tests.reports.nights import night, ranges, timing
+from tests.reports.entries import publish, ranges, timing
 from tests.samples import H100, H200, KEY, LARGE, SMALL, entry, environment, python
 
 
@@ -48,8 +47,8 @@ def fail(db, reason, config=SMALL, key=KEY, device=H100, ms=(16,)):
 
 
 def test_the_page_gives_the_gain_the_roofline_the_trend_and_the_changes(db):
-    first = night(db, ranges((1, SMALL, timing(16, 10, 10)), (17, SMALL, timing(1024, 200, 200))))
-    night(db, ranges((1, SMALL, timing(16, 11, 10, gain=1.21)), (17, LARGE, timing(1024, 220, 200)), driver="590"))
+    first = publish(db, ranges((1, SMALL, timing(16, 10, 10)), (17, SMALL, timing(1024, 200, 200))))
+    publish(db, ranges((1, SMALL, timing(16, 11, 10, gain=1.21)), (17, LARGE, timing(1024, 220, 200)), driver="590"))
     page = Page(db)
     assert "Gain over the fallback +10.0% +21.0% at best" in page.text
     assert "Share of the roofline 92%" in page.text
@@ -62,7 +61,7 @@ def test_the_page_gives_the_gain_the_roofline_the_trend_and_the_changes(db):
 
 
 def test_the_page_refers_to_nothing_outside_itself(db):
-    night(db, entry(), entry(device=H200))
+    publish(db, entry(), entry(device=H200))
     page = Page(db)
     ids = [f"#{value}" for name, value in page.attributes if name == "id"]
     links = [value for name, value in page.attributes if name.endswith(("href", "src"))]
@@ -71,19 +70,17 @@ def test_the_page_refers_to_nothing_outside_itself(db):
     assert {*links, *re.findall(r"url\((.*?)\)", page.source)} <= set(ids)
 
 
-def test_equal_data_gives_equal_bytes_whatever_matplotlibs_settings(db):
-    night(db, entry())
-    first = Page(db).source
-    with matplotlib.rc_context({"axes.facecolor": "red"}):
-        assert Page(db).source == first
+def test_equal_data_gives_equal_bytes(db):
+    publish(db, entry(), entry(device=H200))
+    assert Page(db).source == Page(db).source
 
 
 @pytest.mark.filterwarnings("error")
 def test_names_stay_text(db):
     name = r'"><script>$\x$&lt;{{1}}核'
     device = Device(name, "sm_90", 132)
-    night(db, entry(device=device))
-    night(db, ranges((1, Config(name)), device=device, driver=name))
+    publish(db, entry(device=device))
+    publish(db, ranges((1, Config(name)), device=device, driver=name))
     fail(db, name, Config(name), device=device)
     page = Page(db)
     assert "script" not in page.tags
@@ -92,15 +89,15 @@ def test_names_stay_text(db):
 
 
 def test_unmeasured_rows_and_missing_baselines_are_said_to_be_so(db):
-    night(db, ranges((1, SMALL)), ranges((1, SMALL, timing(1, 5, 0)), device=H200))
+    publish(db, ranges((1, SMALL)), ranges((1, SMALL, timing(1, 5, 0)), device=H200))
     page = Page(db)
-    assert {"No row was measured", "One night so far"} <= set(page.labels)
+    assert {"No row was measured", "One run so far"} <= set(page.labels)
     assert "roofline" not in page.labels
     assert page.text.count("bandwidth not measured, compute not measured") == 2
 
 
 def test_large_kbatches_get_colours_of_their_own(db):
-    night(db, ranges(*((kbatch, Config("tile", kbatch)) for kbatch in (1, 9, 16, 29, 58))))
+    publish(db, ranges(*((kbatch, Config("tile", kbatch)) for kbatch in (1, 9, 16, 29, 58))))
     assert len(set(re.findall(r"stroke: (#\w+); stroke-width: 6\b", Page(db).source))) == 5
 
 
@@ -125,7 +122,7 @@ def test_a_flood_of_failures_is_cut_to_the_latest_and_the_rest_counted(db):
 def test_selectors_narrow_the_shapes_and_the_failures(db):
     longer, other = Device(f"{H200.name} NVL", "sm_90", 132), Int4Key(64, 128, "bf16")
     for key, device in ((KEY, H100), (KEY, H200), (KEY, longer), (other, H200)):
-        night(db, entry(key, device))
+        publish(db, entry(key, device))
         fail(db, "segfault", key=key, device=device)
     page = Page(db, device=H200.name, dtype="fp16")
     assert (page.tags.count("svg"), page.text.count("segfault")) == (1, 1)
@@ -135,7 +132,7 @@ def test_selectors_narrow_the_shapes_and_the_failures(db):
 
 
 def test_the_report_never_replaces_the_database(db):
-    night(db, entry())
+    publish(db, entry())
     with pytest.raises(InputError, match="overwrite the database"):
         report(db, db)
 
@@ -149,7 +146,7 @@ def test_the_commands_list_runs_compare_them_and_write_the_page(db, monkeypatch)
     def run(line):
         return CliRunner().invoke(app, line, catch_exceptions=False).stdout
 
-    uuids = [night(db, entry(), entry(device=H200)), night(db, entry(small=LARGE))]
+    uuids = [publish(db, entry(), entry(device=H200)), publish(db, entry(small=LARGE))]
     first, second = run("runs").splitlines()
     assert re.fullmatch(f"{uuids[0]} .* 2 shapes on {H100.name}, {H200.name}", first)
     assert f"| 1-16 | `{SMALL.instance}` KBatch 2 |" in run(f"diff {first[:8]} {second[:8]} --format markdown")
@@ -157,8 +154,8 @@ def test_the_commands_list_runs_compare_them_and_write_the_page(db, monkeypatch)
     assert f"1 shape on {H200.name}" in db.with_name("report.html").read_text(encoding="utf-8")
 
 
-def test_only_a_report_loads_the_drawing_libraries_and_it_needs_no_torch(db):
-    night(db, entry())
+def test_only_a_report_loads_the_template_library_and_it_needs_no_torch(db):
+    publish(db, entry())
     loaded = "print(sorted({'matplotlib', 'jinja2', 'pandas', 'torch'} & set(sys.modules)))"
     code = f"import sys; from gemmtune.tuner.cli import reporting; {loaded}; reporting.report(); {loaded}"
-    assert python("-c", code, cwd=db.parent).splitlines() == ["[]", "['jinja2', 'matplotlib']"]
+    assert python("-c", code, cwd=db.parent).splitlines() == ["[]", "['jinja2']"]

@@ -35,14 +35,18 @@ class ResultWriter:
                 places.setdefault((CkKey(key.n, key.k), each.environment.device), []).append(each)
         for (key, device), own in places.items():
             self._record_new(own, set(self._history(key, device)))
+            rules = store.rules(self._database).on(key, device)
+            history = [each for each in self._history(key, device) if not rules.denial(each.measurement.config)]
             try:
-                self._put_in_force(choose(key, self._history(key, device)))
+                if not history:
+                    raise TuningError(f"every instance that was measured for {key} is denied")
+                self._put_in_force(choose(key, history))
             except TuningError as error:
                 self.errors.append(str(error))
 
     @functools.cached_property
     def _run(self) -> Run:
-        return Run(self._database)
+        return Run(self._database, "ck")
 
     def _record_new(self, samples: Sequence[Sample], known: set[Record]) -> None:
         """A run of ckProfiler is known by its times, whatever file it comes in. They all share one environment."""
@@ -57,9 +61,12 @@ class ResultWriter:
             self.failed += sum(bool(each.failure) for each in new)
 
     def _put_in_force(self, entry: Entry) -> None:
-        if entry not in store.accepted_table(self._database, (entry.key.n, entry.key.k)):
-            self._run.accept(self._run.propose(entry))
-        self.entries.append(entry)
+        """Rules stand above it, as above any tuning."""
+        if entry != store.basis(self._database, entry.environment, entry.key).entry:
+            with self._run.editing() as editor:
+                editor.choose(entry.place, editor.merged(entry, editor.state(entry.place).chosen))
+        shape = entry.key.n, entry.key.k
+        self.entries += (each for each in store.accepted_table(self._database, shape) if each.place == entry.place)
 
     def _history(self, key: CkKey, device: Device) -> list[Record]:
         """Oldest first, which after a merge is not the order of the ids."""

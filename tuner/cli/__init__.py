@@ -8,41 +8,48 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from gemmtune.db.connection import hide_passwords
 from gemmtune.kernels.core.errors import CompileError, InputError, NotTunedError, TuningError
 from gemmtune.reports import wording
-from gemmtune.tuner.cli import ck, measuring, nightly, querying, reporting, running, shapes
+from gemmtune.tuner.cli import ck, measuring, nightly, overrides, querying, reporting, running, shapes
 
 app = typer.Typer(
     help="Tunes quantized GEMM kernels, and exports the tables that their dispatcher reads.",
+    epilog="To begin, without a GPU too: gemmtune tune --preset demo -o table.json",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+# In the order of --help: tuning, queries, overrides and checks.
 for command in (
-    shapes.shapes,
-    measuring.tune,
-    querying.best,
-    querying.export,
-    running.run,
-    measuring.bench,
-    measuring.verify,
-    nightly.nightly,
-    reporting.report,
-    reporting.diff,
-    reporting.runs,
-    querying.merge,
+    *(shapes.shapes, measuring.tune, nightly.nightly),
+    *(querying.best, querying.explain, querying.export, reporting.runs, reporting.diff, reporting.report),
+    *(overrides.rollback, overrides.accept, overrides.import_table, overrides.pin, overrides.deny, overrides.forget),
+    *(overrides.rules, overrides.merge),
+    *(running.run, measuring.bench, measuring.verify),
 ):
-    app.command()(command)
+    app.command(command.__name__.partition("_")[0])(command)
 app.add_typer(ck.app)
 
 
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib import metadata
+
+        print("gemmtune", metadata.version("gemmtune"))
+        raise typer.Exit
+
+
 @app.callback()
-def _before_any_command(context: typer.Context) -> None:
+def _before_any_command(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     context.with_resource(_plain_warnings())
 
 

@@ -4,8 +4,6 @@ import shutil
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Console
-from rich.progress import track
 from typer import Argument, Context, Option, Typer
 
 from gemmtune.db.connection import DEFAULT_LOCATION
@@ -17,11 +15,13 @@ from gemmtune.tuner.ck.profiler import Profiler
 from gemmtune.tuner.ck.results import ResultWriter
 from gemmtune.tuner.cli import options
 from gemmtune.tuner.cli.shapes import Tp, Unfused
+from gemmtune.tuner.tuning.progress import tracked
 
 app = Typer(name="ck", help="Tune Composable Kernel's int4 GEMM on an AMD GPU, with ckProfiler.", rich_markup_mode=None)
 
 Sources = Annotated[
-    list[str] | None, Option("--shapes", metavar="FILE", help="A model, table or log; may be repeated.")
+    list[str] | None,
+    Option("--shapes", metavar="FILE", help="A model, CSV or log to read shapes from; may be repeated."),
 ]
 Program = Annotated[str, Option("--profiler", metavar="PATH", help="The ckProfiler to run.")]
 Verify = Annotated[bool, Option("--verify", help="Have ckProfiler check each result on the CPU, which is slow.")]
@@ -52,8 +52,7 @@ def run(
     if not shutil.which(program):
         raise InputError(f"there is no program {program!r}; name ckProfiler with --profiler")
     host = machine.here(None if device is None else machine.parse_device(device))
-    console = Console(stderr=True)
-    shown = track(wanted, "ckProfiler", console=console, transient=True, disable=not console.is_terminal)
+    shown = tracked(wanted, len(wanted), "ckProfiler", lambda problem: problem.key, quiet_s=30)
     _summarise(job.run(shown, Profiler(program, verify), host, db))
 
 
@@ -75,7 +74,9 @@ def script(
 
 @app.command("import")
 def import_logs(
-    logs: Annotated[list[Path], Argument(metavar="LOG...", exists=True, dir_okay=False)],
+    logs: Annotated[
+        list[Path], Argument(metavar="LOG...", exists=True, dir_okay=False, help="What ckProfiler printed.")
+    ],
     device: Gpu = None,
     db: options.Db = DEFAULT_LOCATION,
 ) -> None:

@@ -4,29 +4,40 @@ import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from rich import box
 from rich.console import Console
-from rich.progress import track
 from rich.table import Column, Table
 
 from gemmtune.kernels.core.problem import Environment
 from gemmtune.kernels.core.table import Entry
+from gemmtune.reports import fields, wording
+from gemmtune.tuner.tuning.progress import tracked
 
 if TYPE_CHECKING:
     from gemmtune.tuner.measure.bench import Cell, Summary
     from gemmtune.tuner.measure.worker import Verdict
     from gemmtune.tuner.selection.regret import Regret
+    from gemmtune.tuner.tuning.steps import Step
 
 T = TypeVar("T")
 _TEXT_COLUMNS = {"shape", "instance", "range", "against", "exhaustive"}
 
 
-def collect(results: Iterable[T], total: int, title: str) -> list[T]:
+def collect(results: Iterable[T], total: int, title: str, key_of: Callable[[T], object]) -> list[T]:
     with contextlib.redirect_stdout(sys.stderr):  # Peers may print while they compile.
-        return list(track(results, title, total, console=Console(stderr=True), transient=True, auto_refresh=False))
+        return list(tracked(results, total, title, key_of))
+
+
+def as_json(value: object) -> None:
+    print(fields.dumps(value))
+
+
+def steps(found: Sequence["Step"], in_json: bool) -> None:
+    lines = [wording.printable(step) for step in found] or ["Nothing is new or stale"]
+    print(fields.dumps(found) if in_json else "\n".join(lines))
 
 
 def tuned(entries: Sequence[Entry]) -> None:

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from gemmtune.db.connection import DEFAULT_LOCATION
 from gemmtune.kernels.core import table_file
-from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.tuner.cli import display, options
 from gemmtune.tuner.cli.shapes import Tp, Unfused
 from gemmtune.tuner.shapes.presets import REFERENCE_GRID, keys_for, parse_ms
@@ -17,7 +17,8 @@ def tune(
     preset: options.Preset = None,
     shapes: options.Shapes = None,
     sources: Annotated[
-        list[str] | None, Option("--shapes", metavar="FILE", help="A model, table or log; may be repeated.")
+        list[str] | None,
+        Option("--shapes", metavar="FILE", help="A model, CSV or log to read shapes from; may be repeated."),
     ] = None,
     tp: Tp = None,
     unfused: Unfused = False,
@@ -27,40 +28,41 @@ def tune(
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
     fields: options.Fields = None,
-    sampler: Annotated[str, Option(help="ranker, tpe or random.")] = "ranker",
+    sampler: Annotated[str, Option(help="How configs are picked: ranker (a learned model), tpe or random.")] = "ranker",
     trials: Annotated[int, Option(help="Configs to measure for each M.")] = 16,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Measure every candidate.")] = False,
     time_budget: Annotated[float | None, Option(metavar="SECONDS", help="Stop after about this long.")] = None,
-    family: Annotated[str | None, Option(help="Search only this kernel family.")] = None,
+    family: Annotated[str | None, Option(help="Search only this kernel family, such as hopper or ampere.")] = None,
+    storage: Annotated[str | None, Option(metavar="URL", help="Keep the studies in this Optuna storage.")] = None,
     retry_failed: options.RetryFailed = False,
     device: Annotated[list[str] | None, Option(help="cuda:N or cpu; may be repeated. By default every GPU.")] = None,
     db: options.Db = DEFAULT_LOCATION,
     output: options.Output = None,
+    force: options.Force = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
 ) -> None:
-    """Find the fastest config at each M, from 1 to 8192 by default, and store the results."""
-    from gemmtune.tuner.tuning import tune
+    """Find the fastest config at each M, and put it in force.
 
-    entries = tune.tune(
-        shapes or (),
-        preset=preset,
-        sources=sources or (),
-        tp=tp,
-        fused=not unfused,
-        m=m,
-        op=op,
-        sampler=sampler,
-        trials=trials,
-        exhaustive=exhaustive,
-        time_budget=time_budget,
-        family=family,
-        retry_failed=retry_failed,
-        device=device or (),
-        db=db,
-        output=output,
-        progress=True,
-        **options.key_fields(dtype, group_size, zero_points, fields),
-    )
-    display.tuned(entries)
+    By default M goes from 1 to 8192 tokens. If it is interrupted, the same command resumes. Exits with 3 if rows were
+    held back, as slower than those from before an upgrade.
+    """
+    from gemmtune.tuner.search.strategy import Strategy
+    from gemmtune.tuner.shapes.request import Request
+    from gemmtune.tuner.tuning.tune_command import TuneCommand
+
+    given = options.key_fields(dtype, group_size, zero_points, fields)
+    cells = Request(preset, shapes or (), sources or (), tp, not unfused, m, op, given).cells()
+    strategy = Strategy(sampler, None if exhaustive else trials, family, storage=None if dry_run else storage)
+    tuning = TuneCommand(cells, strategy, time_budget, retry_failed, device or (), db, output, force)
+    if dry_run:
+        display.steps(tuning.dry_run(), as_json)
+        return
+    outcome = tuning.execute(progress=True)
+    display.as_json(outcome) if as_json else display.tuned(outcome.entries)
+    if outcome.errors:
+        raise TuningError("; ".join(outcome.errors))
+    raise Exit(3 if outcome.regressions else 0)
 
 
 def bench(
@@ -76,28 +78,36 @@ def bench(
     device_name: options.RunOn = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time the dispatcher beside its peers, by default on the reference grid."""
+    """Time gemmtune beside other libraries.
+
+    By default it runs the qwen2-72b preset on a GPU, or the demo preset on a CPU, at twelve values of M.
+    """
     from gemmtune.kernels.cuda import devices
-    from gemmtune.kernels.dispatch import dispatcher
+    from gemmtune.kernels.dispatch import catalog, dispatcher
     from gemmtune.tuner.measure import bench
 
     device = devices.find_device(device_name)
     if not (preset or shapes):
         preset = "qwen2-72b" if device.type == "cuda" else "demo"
     keys = keys_for(shapes or (), preset, op, options.key_fields(dtype, group_size, zero_points, fields))
+    catalog.instances(keys[0])  # Refuses an operation that gemmtune does not run.
     ms = parse_ms(REFERENCE_GRID if m is None else m)
     dispatcher.load_table(table)
-    cells = display.collect(bench.bench(keys, ms, device), len(keys) * len(ms), "bench")
+    cells = display.collect(bench.bench(keys, ms, device), len(keys) * len(ms), "bench", lambda each: each.problem.key)
     (display.bench_json if as_json else display.bench)(devices.environment(device), cells, bench.summarise(cells))
 
 
 def verify(
-    table: Annotated[Path, Argument(metavar="TABLE")],
+    table: Annotated[Path, Argument(metavar="TABLE", help="The table file.")],
     regret: Annotated[bool, Option("--regret", help="Also compare with exhaustive search at untuned M.")] = False,
     points: Annotated[int, Option(min=1, help="How many M values --regret tries.")] = 40,
     device_name: options.RunOn = None,
+    as_json: options.Json = False,
 ) -> None:
-    """Check that each row is reachable, right, repeatable and capturable."""
+    """Check every row of a table file on this machine.
+
+    Each must be the one that its M gets, give the right result, repeat it bit for bit, and work in a CUDA graph.
+    """
     from gemmtune.kernels.cuda import devices
     from gemmtune.tuner.measure import verification
     from gemmtune.tuner.measure.local import LocalWorker
@@ -107,11 +117,19 @@ def verify(
     entries = verification.served_entries(loaded, devices.describe(device))
     if not entries:
         raise InputError(f"{table} has no entry for {devices.describe(device).name}, so nothing can be verified here")
-    verdicts = display.collect(verification.verify(loaded, device), sum(len(entry.rows) for entry in entries), "verify")
-    display.verdicts(verdicts, skipped_entries=len(loaded) - len(entries))
-    if any(verdict.fault for verdict in verdicts):
-        raise Exit(1)
-    if regret:
+    rows = sum(len(entry.rows) for entry in entries)
+    verdicts = display.collect(verification.verify(loaded, device), rows, "verify", lambda each: each.key)
+    passes, regrets = not any(verdict.fault for verdict in verdicts), []
+    if not as_json:
+        display.verdicts(verdicts, skipped_entries=len(loaded) - len(entries))
+    if regret and passes:
         with LocalWorker(device) as worker:
-            regrets = display.collect(table_regrets(entries, points, worker), points, "regret")
+            found = table_regrets(entries, points, worker)
+            regrets = display.collect(found, points, "regret", lambda each: each.problem.key)
+    if as_json:
+        result = {"passed": passes, "rows": verdicts, "skipped_entries": len(loaded) - len(entries)}
+        losses = dict(zip(("mean_loss", "worst_loss"), mean_and_worst(regrets), strict=True)) if regrets else {}
+        display.as_json(result | ({"regrets": regrets, **losses} if regrets else {}))
+    elif regrets:
         display.regrets(regrets, *mean_and_worst(regrets))
+    raise Exit(0 if passes else 1)

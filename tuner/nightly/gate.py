@@ -1,54 +1,71 @@
-"""Decides whether a new entry may replace the published one."""
+"""Decides, key by key, whether new rows may replace those in force."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from gemmtune.kernels.core.problem import Config, Key, Problem
-from gemmtune.kernels.core.table import Entry, Timing
-from gemmtune.kernels.dispatch import catalog
-from gemmtune.tuner.measure.worker import Worker
-from gemmtune.tuner.selection.race import Race
-
-HEAD_TO_HEAD_SHARE = 0.5  # of the tolerance, since one race shows smaller losses than two nights do
-
-
-@dataclass(frozen=True)
-class Regression:
-    problem: Problem[Key]
-    config: Config
-    slowdown: float  # 0.2 if it takes 20% longer
-    against: str
-
-    def __str__(self) -> str:
-        return f"{self.problem}: {self.config} is {self.slowdown:.0%} slower than {self.against}"
+from gemmtune.db import store
+from gemmtune.db.connection import Database
+from gemmtune.db.run import Run
+from gemmtune.db.selectors import describe
+from gemmtune.kernels.core.errors import TuningError
+from gemmtune.kernels.core.table import Entry
+from gemmtune.tuner.nightly.summary import Summary
+from gemmtune.tuner.tuning.progress import Progress
+from gemmtune.tuner.tuning.regressions import race_again, regressions
+from gemmtune.tuner.workers.link import DeviceUnavailable, WorkerGone
+from gemmtune.tuner.workers.recording import RecordingWorker
 
 
-def faults(entry: Entry, worker: Worker) -> list[str]:
-    return [f"{each.key} {each.row}: {each.fault}" for each in worker.verify(entry) if each.fault]
+class Gate:
+    """What passes is put in force together, at the end. What fails is kept for review, and tuned again next time."""
+
+    def __init__(self, run: Run, summary: Summary, tolerance: float, accept_regressions: bool, progress: bool) -> None:
+        self._run, self._summary, self._progress = run, summary, Progress(0, progress)
+        self._tolerance, self._accept_regressions = tolerance, accept_regressions
+        self._passed: dict[int, str] = {}
+
+    def examine(self, pending: Sequence[tuple[int, Entry]], workers: Sequence[RecordingWorker]) -> None:
+        summary, alive = self._summary, list(workers)
+        for selection, entry in pending:
+            name = describe(*entry.place)
+            try:
+                faults, slowdowns = _examine(entry, alive, self._run.database, self._tolerance)
+            except (DeviceUnavailable, WorkerGone) as error:  # Not the entry's fault, so it stays pending.
+                summary.errors.append(f"{name} could not be gated: {error}")
+                continue
+            except TuningError as error:
+                faults, slowdowns = [f"{name} fails at the gate: {error}"], []
+            summary.errors += faults
+            summary.regressions += slowdowns
+            if faults or (slowdowns and not self._accept_regressions):
+                self._run.hold_back(selection, "fault" if faults else "regression", faults or slowdowns)
+                summary.held_back.append(name)
+                self._progress.log(f"held back {name}: {(faults or slowdowns)[0]}")
+            else:
+                self._passed[selection] = name
+
+    def publish(self) -> None:
+        if self._passed:
+            self._run.accept(*self._passed)
+            self._summary.published = list(self._passed.values())
 
 
-def regressions(new: Entry, published: Entry, worker: Worker, tolerance: float) -> Iterator[Regression]:
-    """At each M where a published row was measured. Of many races some are upsets, so one must show twice."""
-    for row in published.rows:
-        if row.timing:
-            problem = Problem(new.key, row.timing.measured_m)
-            contest = (problem, new.row(problem.m).config, row.config, row.timing, worker, tolerance)
-            if _regression(*contest) and (confirmed := _regression(*contest)):
-                yield confirmed
-
-
-def _regression(
-    problem: Problem[Key], new: Config, old: Config, then: Timing, worker: Worker, tolerance: float
-) -> Regression | None:
-    still_runs = not catalog.why_not(old, problem.key, worker.environment.device)
-    race = Race(worker, problem, [new, old] if still_runs else [new])
-    race.require(new)
-    if old in race.finishers and (ratio := race.ratio(new, old)).low > 1 + tolerance * HEAD_TO_HEAD_SHARE:
-        return Regression(problem, new, ratio.mean - 1, f"the published {old}")
-    # A new driver or kernel may slow both. Then the time rises, and so does its ratio to the baseline. A slower card
-    # raises only the first, and a faster BLAS library only the second.
-    time_rise = race.time(new).low / then.time_us
-    ratio_rise = race.time(new).mean / race.anchor_us / (then.time_us / then.anchor_us)
-    if min(time_rise, ratio_rise) > 1 + tolerance:
-        return Regression(problem, new, ratio_rise - 1, "on the last accepted night, measured against the baseline")
-    return None
+def _examine(
+    entry: Entry, workers: list[RecordingWorker], database: Database, tolerance: float
+) -> tuple[list[str], list[str]]:
+    """Its faults and its regressions, on the first worker that is alive. Pins are verified along with it."""
+    served = store.rules(database).on(*entry.place).pinned(entry)
+    while workers:
+        worker = workers[0]
+        try:
+            for each in dict.fromkeys([served, entry]):
+                if faults := [f"{at.key} {at.row}: {at.fault}" for at in worker.verify(each) if at.fault]:
+                    return faults, []
+            found = list(map(str, regressions(entry, worker, database, tolerance)))
+            worker.save()
+            race_again(entry, worker, database)
+            return [], found
+        except WorkerGone:
+            del workers[0]
+        finally:
+            worker.save()
+    raise WorkerGone("no worker is left")

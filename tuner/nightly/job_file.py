@@ -1,8 +1,10 @@
 """Reads a job file. docs/nightly.md lists its keys."""
 
+import contextlib
 import difflib
 import itertools
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,9 +16,9 @@ import msgspec
 from gemmtune.db.connection import DEFAULT_LOCATION, Location, sqlite_file
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.keys.ck import CkKey
 from gemmtune.kernels.core.validation import convert, inside
-from gemmtune.kernels.dispatch import catalog
-from gemmtune.reports.exporters import checked_output
+from gemmtune.reports.outputs import checked_output
 from gemmtune.tuner.shapes import plan
 from gemmtune.tuner.shapes.request import Request
 from gemmtune.tuner.workers.supervisor import DEADLINE_S
@@ -88,6 +90,14 @@ def read(path: Path, db: Location | None = None) -> Job:
         if len(content) > MAX_FILE_KB << 10:
             raise InputError(f"a job file may have at most {MAX_FILE_KB} KB")
         return _parse(_section(_decode(content), _Top), path, db)
+
+
+def summary_path(path: Path) -> Path:
+    """Of a job that is refused. Its line is read alone, since the rest may not even be TOML."""
+    with contextlib.suppress(OSError, ValueError, TypeError), path.open("rb") as file:
+        if line := re.search(rb"""^[^#\n]*\b(summary\s*=\s*("[^"]*"|'[^']*'))""", file.read(MAX_FILE_KB << 10), re.M):
+            return _within(path.parent, _decode(line[1])["summary"])
+    return path.parent / _Output().summary
 
 
 def _decode(content: bytes) -> dict[str, Any]:
@@ -186,8 +196,8 @@ def _requests(values: Mapping[str, Any], folder: Path) -> list[Request]:
 
 def _cells(requests: Sequence[Request]) -> list[plan.Cell]:
     cells = [cell for request in requests for cell in request.cells()]
-    for key in {cell.problem.key for cell in cells}:  # A source's rows may name their own.
-        catalog.kernels(key)  # Refuses one that has no kernels here.
+    if any(isinstance(cell.problem.key, CkKey) for cell in cells):  # A source's rows may name their own operation.
+        raise InputError("gemmtune does not run Composable Kernel's instances itself; use `gemmtune ck`")
     return cells
 
 

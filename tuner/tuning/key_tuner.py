@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from gemmtune.kernels.core.buckets import bucket_below
 from gemmtune.kernels.core.errors import TuningError
-from gemmtune.kernels.core.problem import Config, Environment, Key, Problem
+from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Entry, Row
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
@@ -20,6 +20,7 @@ from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import competing_families
 from gemmtune.tuner.selection import ranges
 from gemmtune.tuner.selection.race import Finalists, Selector, Winner
+from gemmtune.tuner.tuning.freshness import why_stale
 
 CHALLENGERS = 4
 SEARCH_SHARE = 0.6  # of a key's time, and of its progress
@@ -121,15 +122,3 @@ class KeyTuner:
         for row in (row for row in rows if row not in sound):
             nearest = min(sound, key=lambda other: abs(math.log(other.m_min / row.m_min)))
             yield ranges.make_row(key, row.m_min, row.m_max, nearest.config)
-
-
-def why_stale(entry: Entry, row: Row, now: Environment) -> str | None:
-    """Why a row's measurement says nothing about today, if so."""
-    if row.timing is None or entry.device != now.device:
-        return "not tuned yet"
-    for part in ("driver", "compiler", "torch"):
-        if (old := getattr(entry.environment, part)) != (new := getattr(now, part)):
-            return f"{part} changed from {old} to {new}"
-    if catalog.why_not(row.config, entry.key, now.device):
-        return "its instance no longer runs"
-    return "kernel source changed" if row.source != catalog.source_hash(entry.key, row.config) else None

@@ -11,21 +11,22 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 
-from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
-
 from gemmtune.db import store
-from gemmtune.db.connection import Database
 from gemmtune.db.run import Run
+from gemmtune.db.selectors import Place, describe
 from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.core.problem import Environment, Key
 from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
+from gemmtune.reports import wording
 from gemmtune.tuner.search.ranker import Ranker
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import trained_ranker
 from gemmtune.tuner.shapes.plan import Task
+from gemmtune.tuner.tuning.freshness import why_stale
 from gemmtune.tuner.tuning.key_tuner import KeyTuner
+from gemmtune.tuner.tuning.progress import Progress
+from gemmtune.tuner.tuning.regressions import Regression, regressions
 from gemmtune.tuner.workers.link import WorkerGone
 from gemmtune.tuner.workers.recording import RecordingWorker
 from gemmtune.tuner.workers.supervisor import Supervisor
@@ -40,6 +41,8 @@ class TuningRun:
     strategy: Strategy
     accepts: bool  # whether a finished key is put in force at once, or left pending for a gate
     deadline: float = math.inf  # on the monotonic clock
+    resumed: Sequence[str] = ()  # the runs that were killed at the same work
+    held_back: dict[Place, list[Regression]] = field(default_factory=dict, init=False)
     entries: dict[tuple[Environment, Key], Entry] = field(default_factory=dict, init=False)
     errors: list[str] = field(default_factory=list, init=False)
 
@@ -52,26 +55,20 @@ class TuningRun:
     ) -> list[RecordingWorker]:
         """Returns the workers that took part. A task that fails is noted in `errors`, and the others go on."""
         busy = {environment: worker_pools[environment] for environment, tiers in work.items() if any(tiers)}
-        self._supervisors, self._lock = (
-            [each for worker_pool in busy.values() for each in worker_pool],
-            threading.Lock(),
-        )
+        self._supervisors = [each for worker_pool in busy.values() for each in worker_pool]
+        self._lock = threading.Lock()
         for supervisor in self._supervisors:
             supervisor.start()  # It imports torch while the ranker trains.
         workers = {
-            env: [RecordingWorker(each, self.run, retry_failed) for each in worker_pool]
+            env: [RecordingWorker(each, self.run, retry_failed, self.resumed) for each in worker_pool]
             for env, worker_pool in busy.items()
         }
-        columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-        shown = progress and bool(busy)
-        with Progress(*columns, console=Console(stderr=True), disable=not shown, refresh_per_second=2) as self._bar:
-            self._total = self._bar.add_task("", total=sum(len(tier) for tiers in work.values() for tier in tiers))
-            self._in_threads(
-                [functools.partial(self._lead, list(worker_pool), work[env]) for env, worker_pool in workers.items()]
-            )
+        self._progress = Progress(sum(len(tier) for tiers in work.values() for tier in tiers), progress)
+        with self._progress.showing():
+            self._in_threads([functools.partial(self._run_tiers, list(own), work[env]) for env, own in workers.items()])
         return [worker for worker_pool in workers.values() for worker in worker_pool]
 
-    def _lead(self, alive: list[RecordingWorker], tiers: Tiers) -> None:
+    def _run_tiers(self, alive: list[RecordingWorker], tiers: Tiers) -> None:
         device = alive[0].environment.device
         keys = {task.key.op: task.key for tier in tiers for task in tier}
         rankers = {op: trained_ranker(key, device, self.strategy, self.run.database) for op, key in keys.items()}
@@ -101,6 +98,7 @@ class TuningRun:
                 return
             except TuningError as error:
                 self.errors.append(str(error))
+                self._progress.log(f"failed {describe(task.key, worker.environment.device)}: {error}")
 
     def _claim(self, queue: collections.deque[Task], workers: int) -> tuple[Task, float] | None:
         """The next task, and its share by weight of the time that is left. A run always does at least one."""
@@ -114,23 +112,32 @@ class TuningRun:
             return queue.popleft(), left * share
 
     def _perform(self, task: Task, seconds: float, worker: RecordingWorker, ranker: Ranker | None) -> None:
-        reported = 0.0
+        key, environment, database = task.key, worker.environment, self.run.database
+        start, reported = time.monotonic(), 0.0
 
         def report(share_done: float) -> None:
             nonlocal reported
-            self._bar.update(self._total, advance=share_done - reported, description=f"{task.key.n}x{task.key.k}")
+            self._progress.advance(share_done - reported, f"{key.n}x{key.k}")
             reported = share_done
 
-        tuner = KeyTuner(worker, self.strategy, ranker, Dispatcher(Table()), worker.has_failed)
-        previous = latest_entry(self.run.database, worker.environment, task.key, or_pending=not self.accepts)
-        try:
-            entry = tuner.tune(task.key, task.ms, previous, seconds, report)
-        finally:
-            worker.save()
-        selection = self.run.propose(entry)
-        if self.accepts:
-            self.run.accept(selection)
-        self.entries[worker.environment, task.key] = entry
+        if (key, environment.device) not in self.held_back:  # Its other M would only be held back in turn.
+            tuner = KeyTuner(worker, self.strategy, ranker, Dispatcher(Table()), worker.has_failed, worker.is_denied)
+            basis = store.basis(database, environment, key, or_pending=not self.accepts)
+            try:
+                entry = tuner.tune(key, task.ms, basis.entry, seconds, report)
+                is_gated = self.accepts and basis.entry and _is_stale(basis.entry, environment)
+                slowdowns = list(regressions(entry, worker, database)) if is_gated else []
+            finally:
+                worker.save()
+            selection = self.run.propose(entry, basis)
+            if slowdowns:
+                self.run.hold_back(selection, "regression", list(map(str, slowdowns)))
+                self.held_back[entry.place] = slowdowns
+            elif self.accepts:
+                self.run.accept(selection)
+            self.entries[environment, key] = entry
+            spent = f"{wording.count(len(task.ms), 'value')} of M in {time.monotonic() - start:.1f} s"
+            self._progress.log(f"tuned {describe(*entry.place)}: {spent}")
         report(1)
 
     def _in_threads(self, jobs: Sequence[Callable[[], None]]) -> None:
@@ -144,8 +151,6 @@ class TuningRun:
                 raise
 
 
-def latest_entry(database: Database, environment: Environment, key: Key, or_pending: bool) -> Entry | None:
-    """What a key's next tuning on a device builds on."""
-    if or_pending and (pending := store.pending(database, environment, key)):
-        return pending[1]
-    return next(iter(store.accepted_table(database, (key.n, key.k)).entries_for(key, environment.device)), None)
+def _is_stale(entry: Entry, now: Environment) -> bool:
+    """If not, the races that a new row had to win are all the gate that it needs."""
+    return any(row.timing and why_stale(entry, row, now) for row in entry.rows)

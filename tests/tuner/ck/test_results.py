@@ -13,7 +13,7 @@ from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.table import Table
 from gemmtune.kernels.cuda.devices import environment
 from gemmtune.kernels.families.ck.instances import BY_ID
-from tests.reports.nights import night, ranges, timing
+from tests.reports.entries import publish, ranges, timing
 from tests.reports.test_report import Page
 from tests.samples import SMALL
 from tests.tuner.ck.standin import GPU, output
@@ -48,14 +48,13 @@ def test_the_report_claims_only_what_ckprofiler_measured(imported, tmp_path):
 
 def test_they_stay_out_of_the_other_shapes_averages(imported, tmp_path):
     imported(output(kbatch=4))
-    night(tmp_path / "gemmtune.db", ranges((1, SMALL, timing(1024, 200, 100, gain=1.5))))
+    publish(tmp_path / "gemmtune.db", ranges((1, SMALL, timing(1024, 200, 100, gain=1.5))))
     page = Page(tmp_path / "gemmtune.db")
     assert "Gain over the fallback +50.0%" in page.text
     assert "Share of the roofline 50% over 1 row with" in page.text
     assert "The fallback was not measured" in page.labels
 
 
-@pytest.mark.filterwarnings("error")
 def test_the_dispatcher_ignores_them_even_for_its_own_device_and_shape(gemmtune, imported):
     imported(output(n=64, k=512))
     gemmtune("export -o table.json")
@@ -64,7 +63,8 @@ def test_the_dispatcher_ignores_them_even_for_its_own_device_and_shape(gemmtune,
     x, w = torch.randn(16, 512).half(), quantize_int4(torch.randn(64, 512).half())
     without = int4_gemm(x, w)
     load_table("table.json")
-    assert torch.equal(int4_gemm(x, w), without)
+    with pytest.warns(UserWarning, match="as ck, called as int4"):
+        assert torch.equal(int4_gemm(x, w), without)
 
 
 @pytest.mark.parametrize("command", ["tune", "bench"])

@@ -36,7 +36,7 @@ def test_an_operation_is_tuned_queried_verified_and_served(run, tmp_path, device
     assert cell["time_us"][peer] > 0
 
 
-def test_one_night_tunes_them_all_into_one_table_and_report(run, tmp_path):
+def test_one_run_tunes_them_all_into_one_table_and_report(run, tmp_path):
     (tmp_path / "shapes.csv").write_text(
         "op,M,N,K,experts,batch\nint8,2,64,256\ngrouped,2,64,256,4\nbatched,2,64,256,,3\nint4x4,2,64,256\n"
     )

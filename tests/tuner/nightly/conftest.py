@@ -23,7 +23,7 @@ m = [1, 16]
 
 
 class UntrainedRanker(Ranker):
-    """Training takes most of a scripted night's time, and has tests of its own."""
+    """Training takes most of a scripted run's time, and has tests of its own."""
 
     def __init__(self, *arguments):
         super().__init__([])
@@ -33,7 +33,7 @@ class UntrainedRanker(Ranker):
 
 
 class Site:
-    """A folder with a job file in it, where nights are run."""
+    """A folder with a job file in it, where runs are run."""
 
     def __init__(self, folder):
         self.folder, self.db, self.table = folder, folder / "gemmtune.db", folder / "table.json"
@@ -49,9 +49,9 @@ class Site:
             self.folder, CpuInstance.source_hash(), dataclasses.replace(ENVIRONMENT, driver=driver), **script
         )
 
-    def night(self, links=None, retry_failed=False, accept_regressions=False, **script):
+    def nightly(self, links=None, retry_failed=False, accept_regressions=False, **script):
         links = links or [InlineLink(self.worker(**script))]
-        summary = nightly_run.run_night(self.job(), links, retry_failed, accept_regressions)
+        summary = nightly_run.run_job(self.job(), links, retry_failed, accept_regressions)
         assert self.summary() == dataclasses.asdict(summary)
         return summary
 

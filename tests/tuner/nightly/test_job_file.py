@@ -42,7 +42,7 @@ def test_a_file_from_windows_reads_the_same(site):
 )
 def test_any_operation_can_be_named_with_its_keys_fields(site, lines, keys):
     site.write(f'[[tune]]\nshapes = "64x128"\nm = 1\n{lines}')
-    assert site.night().status == "success"
+    assert site.nightly().status == "success"
     assert [entry.key for entry in table_file.read(site.table)] == keys
 
 

@@ -32,14 +32,14 @@ def workers_by_shape(site):
 def test_two_workers_share_the_shapes_and_one_postgresql(site, postgresql):  # noqa: F811
     site.write(f'db = "{postgresql}"\n' + MANY)
     worker = site.worker()
-    assert len(site.night([ProcessLink(worker, worker.environment) for _ in range(2)]).published) == 8
+    assert len(site.nightly([ProcessLink(worker, worker.environment) for _ in range(2)]).published) == 8
     shares = workers_by_shape(site).values()
     assert {len(pids) for pids in shares} == {1}
     assert len(set.union(*shares)) == 2
     assert best_config(1, 64, 1024, postgresql).time_us
 
 
-def test_nothing_that_a_night_prints_or_writes_shows_the_password(site, postgresql, scripted_command, capfd):  # noqa: F811
+def test_nothing_that_a_run_prints_or_writes_shows_the_password(site, postgresql, scripted_command, capfd):  # noqa: F811
     site.write(JOB.replace('csv = "table.csv"', 'report = "report.html"').replace('"128x1024", ', ""))
     assert scripted_command("--db", postgresql, "--dry-run") == 0
     with pytest.raises(InputError, match="is empty"):  # The dry run made no table.
@@ -59,8 +59,8 @@ def test_a_lost_workers_shape_goes_to_another(site):
     (site.folder / "lost" / "no more starts").touch()
     lost, good = site.worker(), site.worker()
     lost.folder = site.folder / "lost"
-    assert len(site.night([ProcessLink(lost, lost.environment), InlineLink(good)]).published) == 8
-    summary = site.night([ProcessLink(lost, site.worker(driver="2").environment)])
+    assert len(site.nightly([ProcessLink(lost, lost.environment), InlineLink(good)]).published) == 8
+    summary = site.nightly([ProcessLink(lost, site.worker(driver="2").environment)])
     assert summary.status == "failure"
     assert "no worker is left" in summary.errors[0]
 
@@ -116,7 +116,7 @@ def test_a_ray_cluster_carries_on_through_a_crash_and_a_dead_node(site, cluster,
     on_sigterm = signal.getsignal(signal.SIGTERM)
     killer = threading.Thread(target=kill_a_node)
     killer.start()
-    summary = site.night(ray_link.connect(cluster.address, worker))
+    summary = site.nightly(ray_link.connect(cluster.address, worker))
     killer.join()
     assert (summary.status, len(summary.published)) == ("success", 8)
     assert worker.logged("spent")

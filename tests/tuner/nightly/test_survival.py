@@ -28,7 +28,7 @@ from tests.tuner.nightly.conftest import JOB, UntrainedRanker
 from tests.tuner.scripted import InlineLink
 from tests.tuner.workers.test_supervisor import is_running, wait_until
 
-# Each night is a process of its own, forked from one that has imported torch once for all.
+# Each publish is a process of its own, forked from one that has imported torch once for all.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__, "tests.tuner.nightly.warm_up"])
 
@@ -36,11 +36,11 @@ PROCESSES.set_forkserver_preload([__name__, "tests.tuner.nightly.warm_up"])
 @pytest.fixture
 def start(site, tmp_path_factory):
     """Starts `gemmtune nightly` in a process that first calls `set_up(site, *arguments)`, which returns its link."""
-    started, errors = [], tmp_path_factory.mktemp("night") / "stderr"
+    started, errors = [], tmp_path_factory.mktemp("run") / "stderr"
 
     def start(set_up, *arguments):
         ours, theirs = PROCESSES.Pipe()
-        started.append(process := PROCESSES.Process(target=run_night, args=(site, errors, theirs, set_up, arguments)))
+        started.append(process := PROCESSES.Process(target=run_job, args=(site, errors, theirs, set_up, arguments)))
         process.start()
         theirs.close()
         ours.recv()
@@ -52,7 +52,7 @@ def start(site, tmp_path_factory):
         process.kill()
 
 
-def run_night(site, errors, ready, set_up, arguments):
+def run_job(site, errors, ready, set_up, arguments):
     with errors.open("w") as file:
         os.dup2(file.fileno(), sys.stderr.fileno())
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -95,7 +95,7 @@ def test_fifty_kills_lose_nothing_and_repeat_no_finished_key(site, start):
         process.kill()
         assert status_of(process) in (0, -signal.SIGKILL), start.errors.read_text()
         kills += process.exitcode != 0
-        span *= 1.02 if process.exitcode else 0.9  # Follows the machine's load, so that the kills span a whole night.
+        span *= 1.02 if process.exitcode else 0.9  # Follows the machine's load, so that the kills span a whole run.
 
         committed = sum(map(int, site.worker().logged("committed")))
         assert scalar(site, "SELECT count(*) FROM measurements") >= committed
@@ -107,9 +107,9 @@ def test_fifty_kills_lose_nothing_and_repeat_no_finished_key(site, start):
         driver += published[0].environment.driver == str(driver)  # Makes everything stale again.
 
     assert between_keys
-    assert site.night(driver=str(driver)).status == "success"
+    assert site.nightly(driver=str(driver)).status == "success"
     assert scalar(site, "PRAGMA integrity_check") == "ok"
-    # However often a night was cut short, it tuned no key twice.
+    # However often a run was cut short, it tuned no key twice.
     assert scalar(site, "SELECT count(*) FROM selections") == 3 * driver
     assert len(store.acceptances(Database(site.db))) == 3 * driver
 
@@ -127,7 +127,7 @@ def hanging_on_the_second_shape(site):
         (signal.SIGKILL, -signal.SIGKILL, ("running", [])),
     ],
 )
-def test_a_signal_ends_a_night_with_its_workers_and_the_next_resumes(site, start, number, status, told):
+def test_a_signal_ends_a_run_with_its_workers_and_the_next_resumes(site, start, number, status, told):
     process = start(hanging_on_the_second_shape)
     wait_until(lambda: any(line.startswith("screen 128") for line in site.worker().logged("calls")))
     os.kill(process.pid, number)
@@ -135,7 +135,7 @@ def test_a_signal_ends_a_night_with_its_workers_and_the_next_resumes(site, start
     assert (site.summary()["status"], site.summary()["errors"]) == told
     wait_until(lambda: not any(map(is_running, site.worker().logged("starts"))))
     assert measurements(site.db).failure.isna().all()
-    summary = site.night()
+    summary = site.nightly()
     assert (len(summary.tuned), len(summary.published)) == (1, 2)
 
 
@@ -145,7 +145,7 @@ def unable_to_grow_the_database(site):
 
 
 def test_a_full_disk_gets_one_line_and_loses_nothing(site, start):
-    site.night()
+    site.nightly()
     table, count = site.table.read_bytes(), len(measurements(site.db))
     site.write(JOB.replace("[1, 16]", '"1-8192"'))
     assert status_of(start(unable_to_grow_the_database)) == 2
@@ -154,11 +154,11 @@ def test_a_full_disk_gets_one_line_and_loses_nothing(site, start):
     assert (site.table.read_bytes(), len(measurements(site.db))) == (table, count)
     assert site.summary()["status"] == "failure"
     site.write(JOB)
-    assert site.night().status == "success"
+    assert site.nightly().status == "success"
 
 
 def without_privileges(site):
-    """Root may write anywhere, so the night becomes nobody, who may be unable to read Python."""
+    """Root may write anywhere, so the run becomes nobody, who may be unable to read Python."""
     link = InlineLink(site.worker())
     codecs.lookup("utf-8-sig")  # Imports it.
     if os.geteuid() == 0:
@@ -193,9 +193,9 @@ def test_a_read_only_folder_is_refused_before_any_work(site, start, old, new, ca
     ],
 )
 def test_a_file_that_is_not_ours_to_change_is_left_alone(site, spoil, cause):
-    site.night()
+    site.nightly()
     spoil(site)
     before = site.db.read_bytes(), site.table.read_bytes()
     with pytest.raises(InputError, match=cause):
-        site.night(driver="2")
+        site.nightly(driver="2")
     assert (site.db.read_bytes(), site.table.read_bytes()) == before

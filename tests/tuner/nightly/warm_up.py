@@ -1,4 +1,4 @@
-"""Imported by the process that nights are forked from, so that none of them pays for imports and first uses."""
+"""Imported by the process that runs are forked from, so that none of them pays for imports and first uses."""
 
 import gc
 import tempfile
@@ -11,5 +11,5 @@ tuning_run.trained_ranker = UntrainedRanker
 with tempfile.TemporaryDirectory() as folder:
     site = Site(Path(folder))
     site.write(JOB)
-    site.night()
+    site.nightly()
 gc.freeze()  # A collection in a child would copy every page.

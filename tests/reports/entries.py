@@ -17,7 +17,7 @@ def ranges(*rows, key=KEY, device=H100, driver="580", source="abc"):
     return Entry(environment(device, driver), key, tuple(built))
 
 
-def night(db, *entries):
+def publish(db, *entries):
     """One run that puts all of these in force. Returns its uuid."""
     run = Run(Database(db, create=True))
     run.accept(*map(run.propose, entries))

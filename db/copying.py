@@ -1,0 +1,109 @@
+"""Copies the history that one database lacks from another. A run only ever appends, so a copy lacks at most its end."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from gemmtune.db import rows, schema
+
+BATCH = 10_000
+
+
+@dataclass
+class Added:
+    runs: int = 0
+    measurements: int = 0
+    selections: int = 0
+
+
+class Copier:
+    def __init__(self, source: sa.Connection, target: sa.Connection, added: Added) -> None:
+        self._source, self._target, self._added = source, target, added
+        self.translate: Callable[[sa.Table, int | None], int | None] = functools.cache(self._translate)
+        self._selections: dict[int, int] = {}
+        # Of the decisions that both had already, the source's ids with the target's.
+        self.shared_decisions: dict[int, int] = {}
+
+    def copy(self) -> None:
+        for run_id in self._source.scalars(sa.select(schema.runs.c.id).order_by(schema.runs.c.id)).all():
+            self.translate(schema.runs, run_id)
+        self._copy_measurements()
+        self._copy_selections()
+        for row in self._missing(schema.decisions, self.shared_decisions):
+            rows.add(self._target, schema.decisions, **self._values(schema.decisions, row) | {"is_merged": True})
+
+    def _copy_measurements(self) -> None:
+        table, offered, present = schema.measurements, _spans(self._source), _spans(self._target)
+        references = [schema.runs, schema.environments, schema.keys]
+        own = [column for column in table.c if not column.name.endswith("id")]
+        columns = [*table.c["run_id", "environment_id", "key_id"], *own]
+        # The samples stay text, which spares parsing and printing each.
+        query = sa.select(*(sa.cast(each, sa.Text) if each.name == "samples_us" else each for each in columns))
+        for run_id, (size, first, last) in offered.items():
+            skip = present.get(self.translate(schema.runs, run_id), (0,))[0]
+            if skip < size:
+                missing = query.where(table.c.run_id == run_id, table.c.id.between(first, last)).order_by(table.c.id)
+                for batch in self._source.execute(missing.offset(skip)).partitions(BATCH):
+                    ids = {old: tuple(map(self.translate, references, old)) for old in {row[:3] for row in batch}}
+                    self._insert(columns, [ids[row[:3]] + row[3:] for row in batch])
+                self._added.measurements += size - skip
+
+    def _copy_selections(self) -> None:
+        new = [row.id for row in map(self._copy_selection, self._missing(schema.selections, self._selections))]
+        table = schema.selection_rows
+        for start in range(0, len(new), 500):
+            found = self._source.execute(sa.select(table).where(table.c.selection_id.in_(new[start : start + 500])))
+            self._insert(list(table.c), [(self._selections[row[0]], *row[1:]) for row in found])
+        self._added.selections += len(new)
+
+    def _copy_selection(self, row: sa.Row[Any]) -> sa.Row[Any]:
+        self._selections[row.id] = rows.add(self._target, schema.selections, **self._values(schema.selections, row))
+        return row
+
+    def _missing(self, table: sa.Table, shared: dict[int, int]) -> Iterator[sa.Row[Any]]:
+        """The rows that the target lacks, oldest first. The others' ids go into `shared`."""
+        present: dict[int | None, collections.deque[int]] = collections.defaultdict(collections.deque)
+        for number, run_id in self._target.execute(sa.select(table.c.id, table.c.run_id).order_by(table.c.id)):
+            present[run_id].append(number)
+        for row in self._source.execute(sa.select(table).order_by(table.c.id)).all():
+            if copies := present[self.translate(schema.runs, row.run_id)]:
+                shared[row.id] = copies.popleft()
+            else:
+                yield row
+
+    def _insert(self, columns: Sequence[sa.Column[Any]], values: list[tuple[Any, ...]]) -> None:
+        """Straight through the driver, since SQLAlchemy's work on each row would take most of a merge's time."""
+        mark = "?" if self._target.dialect.paramstyle == "qmark" else "%s"
+        names, marks = ", ".join(column.name for column in columns), ", ".join([mark] * len(columns))
+        self._target.exec_driver_sql(f"INSERT INTO {columns[0].table.name} ({names}) VALUES ({marks})", values)
+
+    def _values(self, table: sa.Table, row: sa.Row[Any]) -> dict[str, Any]:
+        """A row without its id, and with its references in the target's numbering."""
+        values = row._asdict()
+        del values["id"]
+        for reference in table.foreign_keys:
+            values[reference.parent.name] = self.translate(reference.column.table, values[reference.parent.name])
+        return values
+
+    def _translate(self, table: sa.Table, source_id: int | None) -> int | None:
+        if source_id is None:
+            return None
+        if table is schema.selections:
+            return self._selections[source_id]
+        values = self._values(table, self._source.execute(sa.select(table).filter_by(id=source_id)).one())
+        if table is not schema.runs:
+            return rows.find_or_add(self._target, table, **values)
+        found: int | None = self._target.scalar(sa.select(table.c.id).filter_by(uuid=values["uuid"]))
+        self._added.runs += found is None
+        return found or rows.add(self._target, table, **values | {"unfinished": None})  # It resumes where it ran.
+
+
+def _spans(connection: sa.Connection) -> dict[int | None, tuple[int, ...]]:
+    """By run, how many measurements it has and between which ids. In one pass, since no index leads to them."""
+    table = schema.measurements.c
+    query = sa.select(table.run_id, sa.func.count(), sa.func.min(table.id), sa.func.max(table.id))
+    return {run_id: tuple(rest) for run_id, *rest in connection.execute(query.group_by("run_id").order_by("run_id"))}

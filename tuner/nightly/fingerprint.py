@@ -1,0 +1,65 @@
+"""Tells without importing torch, which takes most of an idle run's time, that nothing can have gone stale."""
+
+import hashlib
+import importlib.util
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from gemmtune.db import store
+from gemmtune.db.connection import Database
+from gemmtune.kernels.core import problem
+from gemmtune.tuner.nightly.job_file import Job
+
+_VARIABLES = ("CUDA", "NVIDIA", "HIP", "ROC", "TRITON", "LD_", "GEMMTUNE")
+_SYSTEM_LIBRARIES = ("/etc/ld.so.cache", "/usr/local/cuda/lib64", f"{sys.prefix}/conda-meta")
+_GPU_QUERIES = (["--list-gpus"], ["--query-gpu=driver_version", "--format=csv"])  # The list has MIG's partitions too.
+_OTHER_GPUS = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg")
+
+
+def machine(job: Job) -> str | None:
+    """A digest of the job's cells, the kernels' source, the installed libraries and the GPUs.
+
+    None where that does not cover all that staleness depends on, or saves nothing since torch is loaded.
+    """
+    if "torch" in sys.modules or job.ray or (gpus := _gpus()) is None:
+        return None
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+    cells = sorted(str(cell.problem) for cell in job.cells)
+    host = platform.node(), platform.machine(), sys.executable
+    return _digest(cells, job.devices, gpus, variables, host, *_software())
+
+
+def with_database(digest: str | None, database: Database) -> str | None:
+    return digest and _digest(digest, store.version(database))
+
+
+def _gpus() -> list[bytes] | None:
+    if not (program := shutil.which("nvidia-smi")):
+        return None if any(Path(each).exists() for each in _OTHER_GPUS) else []
+    try:
+        return [
+            subprocess.check_output([program, *query], stderr=subprocess.STDOUT, timeout=30) for query in _GPU_QUERIES
+        ]
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _software() -> Iterator[object]:
+    kernels = Path(problem.__file__).parents[1]
+    for path in sorted(kernels.rglob("*")):
+        if path.is_file() and "__pycache__" not in path.parts:
+            yield path.name, hashlib.sha256(path.read_bytes()).digest()
+    for folder in sys.path:
+        yield sorted(each.name for each in Path(folder).glob("*.dist-info"))
+    torch = importlib.util.find_spec("torch")  # One that is built in place has no version in any folder's name.
+    for path in (*map(Path, _SYSTEM_LIBRARIES), Path((torch and torch.origin) or "torch").with_name("version.py")):
+        yield path.exists() and (path.resolve(), path.stat().st_mtime_ns)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -1,0 +1,59 @@
+"""Shows long work on standard error: a bar on a terminal, and in a log one dated line for each key."""
+
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from rich import progress
+from rich.console import Console
+
+from gemmtune.reports import wording
+
+T = TypeVar("T")
+
+
+class Progress:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, total: int, shown: bool = True, transient: bool = False) -> None:
+        console = Console(stderr=True)
+        self._logs = shown and not console.is_terminal
+        self._bar = progress.Progress(
+            *progress.Progress.get_default_columns(),
+            progress.TimeElapsedColumn(),
+            console=console,
+            disable=not (shown and total and console.is_terminal),
+            transient=transient,
+            auto_refresh=not transient,  # Its thread would disturb what is timed in this process.
+            refresh_per_second=2,
+        )
+        self._task, self._refreshes = self._bar.add_task("", total=total), transient
+
+    def showing(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self._bar.disable else self._bar
+
+    def advance(self, amount: float, description: str) -> None:
+        self._bar.update(self._task, advance=amount, description=description, refresh=self._refreshes)
+
+    def log(self, line: str) -> None:
+        if self._logs:
+            sys.stderr.write(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {wording.printable(line)}\n")
+            sys.stderr.flush()
+
+
+def tracked(
+    items: Iterable[T], total: int, title: str, key_of: Callable[[T], object], quiet_s: float = 0
+) -> Iterator[T]:
+    """For work that comes key by key. Keys that end within `quiet_s` of the start are not logged."""
+    shown, start = Progress(total, transient=True), time.monotonic()
+    with shown.showing():
+        for key, own in itertools.groupby(items, key_of):
+            for item in own:
+                yield item
+                shown.advance(1, title)
+            if time.monotonic() - start >= quiet_s:
+                shown.log(f"{title} {key}: done")

@@ -1,0 +1,92 @@
+"""Finds where new rows are slower than those that they would replace. Nothing here rests on one race."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gemmtune.db import races, store
+from gemmtune.db.connection import Database
+from gemmtune.db.races import RecordedRace, Result
+from gemmtune.kernels.core.problem import Config, Key, Problem
+from gemmtune.kernels.core.table import Entry, Row
+from gemmtune.kernels.dispatch import catalog
+from gemmtune.tuner.measure.worker import Worker
+from gemmtune.tuner.selection.race import Race
+
+TOLERANCE = 0.1
+HEAD_TO_HEAD_SHARE = 0.5  # of the tolerance, since one race shows smaller losses than two runs do
+_LAST_ACCEPTED = "in the last accepted run, measured against the baseline"
+
+
+@dataclass(frozen=True)
+class Regression:
+    problem: Problem[Key]
+    config: Config
+    slowdown: float  # 0.2 if it takes 20% longer
+    against: str
+
+    def __str__(self) -> str:
+        return f"{self.problem}: {self.config} is {self.slowdown:.0%} slower than {self.against}"
+
+
+def regressions(new: Entry, worker: Worker, database: Database, tolerance: float = TOLERANCE) -> Iterator[Regression]:
+    """At each M where a chosen row was measured, but for those under a pin. The same one must show in two races."""
+    published, rules = store.basis(database, new.environment, new.key).entry, store.rules(database).on(*new.place)
+    if published is None or published.device != new.device:
+        return
+    recorded = _recorded(database, published)
+    for row in published.rows:
+        if row.timing and not rules.pin(m := row.timing.measured_m):
+            contest = (
+                Problem(new.key, m),
+                new.row(m).config,
+                row.config,
+                _references(row, recorded),
+                worker,
+                tolerance,
+            )
+            if first := {each.against for each in _race(*contest)}:
+                yield from [each for each in _race(*contest) if each.against in first][:1]
+
+
+def race_again(entry: Entry, worker: Worker, database: Database) -> None:
+    """Gives each measured row a second time, so that one lucky race does not make the next upgrade look slow."""
+    recorded = _recorded(database, entry)
+    for row in entry.rows:
+        if row.timing and len(_results(row, recorded)) == 1:
+            Race(worker, Problem(entry.key, row.timing.measured_m), [row.config]).require(row.config)
+
+
+def _race(
+    problem: Problem[Key], new: Config, old: Config, then: Sequence[Result], worker: Worker, tolerance: float
+) -> Iterator[Regression]:
+    still_runs = not catalog.why_not(old, problem.key, worker.environment.device)
+    race = Race(worker, problem, [new, old] if still_runs else [new])
+    race.require(new)
+    if old in race.finishers and (ratio := race.ratio(new, old)).low > 1 + tolerance * HEAD_TO_HEAD_SHARE:
+        yield Regression(problem, new, ratio.mean - 1, f"the published {old}")
+    # A new driver or kernel may slow both. Then the time rises, and so does its ratio to the baseline. A slower card
+    # raises only the first, and a faster BLAS library only the second.
+    if then:
+        time_rise = min(race.time(new).low / each.time_us for each in then)
+        ratio_rise = min(Result(new, "", race.time(new).mean, race.anchor_us).over(each) for each in then)
+        if time_rise > 1 + tolerance and ratio_rise > 1 + tolerance:
+            yield Regression(problem, new, ratio_rise - 1, _LAST_ACCEPTED)
+
+
+def _references(row: Row, recorded: Sequence[RecordedRace]) -> list[Result]:
+    """The row's own time, and its times in the races just before and after that one."""
+    if not (at := row.timing) or not at.time_us > 0:
+        return []
+    own, results = Result(row.config, row.source, at.time_us, at.anchor_us), _results(row, recorded)
+    within = [place for place, each in enumerate(results) if round(each.baseline_us, 2) == at.anchor_us]
+    return [own, *results[max(0, within[0] - 1) : within[0] + 2]] if within else [own]
+
+
+def _results(row: Row, recorded: Sequence[RecordedRace]) -> list[Result]:
+    at_m = (race for race in recorded if row.timing and race.m == row.timing.measured_m)
+    return [each for race in at_m if (each := race.results.get(row.config)) and each.source == row.source]
+
+
+def _recorded(database: Database, entry: Entry) -> list[RecordedRace]:
+    with database.reading() as connection:
+        return races.read(connection, entry.environment, entry.key)
