@@ -15,7 +15,7 @@ class FakeWorker:
         self.environment, self.screened = environment, []
         self._time_us, self._noise, self._chance, self._fails_audit = time_us, noise, random.Random(seed), fails_audit
 
-    def prepare(self, key, configs):
+    def prepare(self, key, configs, m=None):
         pass
 
     def screen(self, problem, configs):

@@ -40,7 +40,7 @@ class ScriptedWorker:
     def logged(self, name):
         return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
 
-    def prepare(self, key, configs):
+    def prepare(self, key, configs, m=None):
         pass
 
     def screen(self, problem, configs):

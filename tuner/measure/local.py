@@ -46,7 +46,7 @@ class LocalWorker:
     def __exit__(self, *exception: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def prepare(self, key: Key, configs: Iterable[Config]) -> None:
+    def prepare(self, key: Key, configs: Sequence[Config], m: int | None = None) -> None:
         for name in (config.instance for config in configs):
             if (name, key) not in self._builds:
                 build = catalog.instances(key)[name].compile
@@ -114,7 +114,7 @@ class LocalWorker:
         self, problem: Problem[Key], configs: Sequence[Config], stage: Stage
     ) -> tuple[list[Measurement], list[Batch]]:
         """Each config's check, and a batch to time for each that passed."""
-        self.prepare(problem.key, configs)
+        self.prepare(problem.key, configs, problem.m)
         operands, checks = self._load(problem.key), []
         for config in configs:
             if (problem.m, config) not in operands.checks:

@@ -20,8 +20,8 @@ class Worker(Protocol):
     @property
     def environment(self) -> Environment: ...
 
-    def prepare(self, key: Key, configs: Sequence[Config]) -> None:
-        """Starts compiling these in the background, in this order."""
+    def prepare(self, key: Key, configs: Sequence[Config], m: int | None = None) -> None:
+        """Starts compiling these in the background, in this order. Some compilers specialise on `m`."""
 
     def screen(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
         """Checks every element of each config's result, and briefly times those that are right."""

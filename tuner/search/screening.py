@@ -11,14 +11,17 @@ from optuna.trial import TrialState
 
 from gemmtune.db.measurement import Measurement
 from gemmtune.db.store import Observation
+from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.core.problem import Config, Device, Environment, Key, Problem
 from gemmtune.tuner.search.ranker import Ranker
+from gemmtune.tuner.search.sampled_space import SampledSpace, space_for
 from gemmtune.tuner.search.space import Space
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.studies import Studies
 from gemmtune.tuner.search.surrogate import Surrogate
 
 INFORMED_ROUNDS, OTHER_ROUNDS = 2, 8
+EXPLORED = 2  # fastest configs of each M, whose neighbours join a sampled space in each round
 CHUNK = 16  # configs that the worker gets at once
 MAX_FAILURES = 64  # of different configs, and four more for each measurement that succeeds
 
@@ -29,7 +32,7 @@ class Screener(Protocol):
     @property
     def environment(self) -> Environment: ...
 
-    def prepare(self, key: Key, configs: Sequence[Config]) -> None: ...
+    def prepare(self, key: Key, configs: Sequence[Config], m: int | None = None) -> None: ...
 
     def screen(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]: ...
 
@@ -47,7 +50,11 @@ class Screening:
     ) -> None:
         self._worker, self._strategy, self._chance = worker, strategy, random.Random(strategy.seed)
         device = worker.environment.device
-        self.spaces = {problem: Space(problem, device, strategy.family, is_denied) for problem in problems}
+        self.spaces = {problem: space_for(problem, device, strategy.family, is_denied) for problem in problems}
+        if strategy.trials is None and isinstance(space := self.spaces[problems[0]], SampledSpace):
+            count = math.prod(map(len, space.choices.values()))
+            raise TuningError(f"{space.problem.key.op} has {count:,} combinations, too many to measure; use --trials")
+        self.has_footprints = any(any(space.footprints.values()) for space in self.spaces.values())
         is_ranked = strategy.sampler == "ranker" and strategy.trials is not None
         self.surrogate = Surrogate(ranker or Ranker([]), list(self.spaces.values())) if is_ranked else None
         self.failures: dict[Config, Measurement] = {}  # each config's first, in their order
@@ -82,11 +89,11 @@ class Screening:
     def _ask(self, studies: Studies, budget: int) -> dict[tuple[Space, Config], Trial]:
         if len(self.failures) > MAX_FAILURES + 4 * sum(map(len, self._valid.values())):
             return {}
+        self._grow()
         is_informed = self.surrogate is not None and self.surrogate.is_informed
         share = math.ceil(budget / (INFORMED_ROUNDS if is_informed else OTHER_ROUNDS))
         wanted = {}
         for space, valid in self._valid.items():
-            space.untried.difference_update(self.failures)  # A config that has failed at one M serves no other.
             wanted[space] = min(share, budget - len(valid), len(space.untried))
         trials = {}
         for turn in range(share):  # The M take turns, since a round compiles only so much.
@@ -96,12 +103,21 @@ class Screening:
                     trials[space, config] = trial
         return trials
 
+    def _grow(self) -> None:
+        measured = list(dict.fromkeys(each.config for valid in self._valid.values() for each in valid))
+        for space in self._valid:
+            space.include(measured)
+            space.explore(self.fastest(space.problem, EXPLORED))
+            if len(space.untried) < CHUNK:
+                space.draw()
+            space.untried.difference_update(self.failures)  # A config that has failed at one M serves no other.
+
     def _measure(self, jobs: list[tuple[Space, Config]]) -> Iterator[Measurement]:
         jobs.sort(key=lambda job: job[0].problem.m)
-        if jobs:
-            self._worker.prepare(jobs[0][0].problem.key, list(dict.fromkeys(config for _, config in jobs)))
-        for space, group in itertools.groupby(jobs, lambda job: job[0]):
-            configs = [config for _, config in group]
+        groups = {space: [config for _, config in own] for space, own in itertools.groupby(jobs, lambda job: job[0])}
+        for space, configs in groups.items():
+            self._worker.prepare(space.problem.key, configs, space.problem.m)
+        for space, configs in groups.items():
             for start in range(0, len(configs), CHUNK):
                 for result in self._worker.screen(space.problem, configs[start : start + CHUNK]):
                     if result.failure:

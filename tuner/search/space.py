@@ -1,7 +1,7 @@
 """One problem's configs, as named parameters."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -45,8 +45,13 @@ class Space:
     def configs(self) -> list[Config]:
         return list(self.footprints)
 
+    @property
+    def choices(self) -> Mapping[str, Sequence[Any]]:
+        """Each parameter's values."""
+        return self._choices
+
     @functools.cached_property
-    def choices(self) -> Mapping[str, tuple[Any, ...]]:
+    def _choices(self) -> Mapping[str, Sequence[Any]]:
         values: dict[str, set[Any]] = {"kbatch": {config.kbatch for config in self.footprints}}
         for name, value in (item for params in self._instances.values() for item in params.items()):
             values.setdefault(name, set()).add(value)
@@ -72,12 +77,21 @@ class Space:
         distances = [fmean([gaps[name][value] for name, value in self.params(c).items()]) for c in untried]
         return untried[int(np.argmin(distances))]
 
-    def grow(self, fastest: Iterable[Config], measured: Iterable[Config]) -> None:
-        """A listed space is whole from the start."""
+    # A listed space is whole from the start. A sampled one grows in these three ways.
+
+    def include(self, configs: Iterable[Config]) -> None:
+        """Adds those that are valid here."""
+
+    def explore(self, configs: Iterable[Config]) -> None:
+        """Adds their neighbours."""
+
+    def draw(self) -> None:
+        """Adds more at random."""
 
     @functools.cached_property
     def _instances(self) -> Mapping[str, Params]:
-        params = {name: instance_params(self.problem.key, name) for name in {c.instance for c in self.footprints}}
+        names = dict.fromkeys(config.instance for config in self.footprints)  # A set's order would defeat the seed.
+        params = {name: instance_params(self.problem.key, name) for name in names}
         if len({frozenset(each.items()) for each in params.values()}) < len(params):
             return {name: {**each, "instance": name} for name, each in params.items()}
         return params
@@ -96,7 +110,7 @@ def _order(value: object) -> tuple[float, str]:
     return (value, "") if isinstance(value, int | float) else (np.inf, str(value))
 
 
-def _gaps(values: tuple[Any, ...], wanted: object) -> Mapping[Any, float]:
+def _gaps(values: Sequence[Any], wanted: object) -> Mapping[Any, float]:
     """How far each value is from the wanted one. Numbers have an order, and other values are all equally far."""
     place = values.index(wanted)
     return {

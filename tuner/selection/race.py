@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from gemmtune.tuner.measure.worker import Worker
 
 # Differences under TIE are not worth a row, and those under DEFEAT are not worth a changed table.
 TIE, DEFEAT = 1.01, 1.03
+LIKELY_WINNERS = 3
 NOISY_TIE = 1.02  # A loss up to this is a tie too, unless it is significant.
 
 
@@ -103,6 +104,12 @@ class Selector:
         self._worker = worker
         self._audits: dict[Config, str | None] = {}
 
+    def prepare(self, entrants: Mapping[Problem[Key], Finalists]) -> None:
+        """Compiles ahead for the races, and for the audits of their likely winners."""
+        for problem, finalists in entrants.items():
+            self._worker.prepare(problem.key, list(finalists), problem.m)
+            self._worker.prepare(problem.key, finalists.challengers[:LIKELY_WINNERS], _ragged(problem).m)
+
     def choose(self, problem: Problem[Key], finalists: Finalists) -> Winner:
         race = Race(self._worker, problem, finalists)
         if finalists.incumbent in race.finishers and _preferred(race, finalists) != finalists.incumbent:
@@ -116,9 +123,13 @@ class Selector:
 
     def _audit(self, problem: Problem[Key], config: Config) -> str | None:
         if config not in self._audits:
-            ragged = Problem(problem.key, problem.m - (problem.m % 8 == 0))
-            self._audits[config] = self._worker.audit(ragged, [config])[0].failure
+            self._audits[config] = self._worker.audit(_ragged(problem), [config])[0].failure
         return self._audits[config]
+
+
+def _ragged(problem: Problem[Key]) -> Problem[Key]:
+    """It leaves the last M tile partly empty."""
+    return Problem(problem.key, problem.m - (problem.m % 8 == 0))
 
 
 def _preferred(race: Race, finalists: Finalists) -> Config:

@@ -1,6 +1,8 @@
 """Turns winners at single values of M into rows that cover every M."""
 
 import bisect
+import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -71,6 +73,14 @@ def _crossover(key: Key, below: Winner, above: Winner, worker: Worker) -> int:
         return race.ratio(above.config, below.config).mean <= TIE
 
     return [below.m, *tops][bisect.bisect_left(tops, True, key=above_keeps_up)]
+
+
+def spread(rows: Sequence[Row]) -> list[Row]:
+    """Rows without times that give every M the config of the nearest row that has them."""
+    timed = [row for row in rows if row.timing] or rows
+    tops = [math.isqrt((low.m_max or 0) * high.m_min) for low, high in itertools.pairwise(timed)]
+    spans = zip(timed, [0, *tops], [*tops, None], strict=True)
+    return [replace(row, m_min=below + 1, m_max=top, timing=None) for row, below, top in spans]
 
 
 def overlay(base: Iterable[Row], *layers: Iterable[Row]) -> tuple[Row, ...]:

@@ -62,17 +62,22 @@ class KeyTuner:
 
         defaults = ranges.default_rows(key, self.worker.environment.device, self.defaults)
         tuned = ranges.winners_rows(key, winners, self.worker, previous)
-        rows = ranges.overlay(defaults, self._kept_rows(previous) if previous else (), tuned)
+        kept = self._kept_rows(previous) if previous else []
+        rows = ranges.overlay(defaults, kept, tuned)
+        if isinstance(default := catalog.kernels(key).default, Config) and not screening.has_footprints:
+            # One config for every shape and M is a worse guess than the nearest winner.
+            guesses = {default, *(row.config for row in kept if row.timing)}
+            rows = ranges.overlay(ranges.spread(rows), [r for r in kept if r.timing or r.config not in guesses], tuned)
         return Entry(self.worker.environment, key, ranges.overlay(rows, self._stand_ins(key, rows)))
 
     def _races(
         self, problems: Sequence[Problem[Key]], screening: Screening, previous: Entry | None
     ) -> Iterator[list[Winner]]:
         """For each problem, the winners at its M and below it in its bucket, ascending."""
-        entrants = [self._finalists(each, screening.fastest(each, CHALLENGERS), previous) for each in problems]
-        self.worker.prepare(problems[0].key, [config for finalists in entrants for config in finalists])
+        entrants = {each: self._finalists(each, screening.fastest(each, CHALLENGERS), previous) for each in problems}
         selector, below = Selector(self.worker), None
-        for problem, finalists in zip(problems, entrants, strict=True):
+        selector.prepare(entrants)
+        for problem, finalists in entrants.items():
             try:
                 top = selector.choose(problem, replace(finalists, neighbour=below.config if below else None))
             except TuningError as error:

@@ -36,9 +36,9 @@ class Supervisor:
         self._closed.set()
         self._link.stop()
 
-    def prepare(self, key: Key, configs: Sequence[Config]) -> None:
+    def prepare(self, key: Key, configs: Sequence[Config], m: int | None = None) -> None:
         with contextlib.suppress(Fault):  # It only saves time.
-            self._call("prepare", key, configs)
+            self._call("prepare", key, configs, m)
 
     def screen(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
         return self._each("screen", problem, configs)

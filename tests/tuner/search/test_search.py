@@ -1,3 +1,4 @@
+import itertools
 import statistics
 
 import pytest
@@ -24,9 +25,13 @@ def ranker():
 
 
 def replayed_loss(strategy, ranker):
-    screening = Screening(PROBLEMS, FakeWorker(lambda *cell: TIMES.get(cell)), strategy, ranker)
-    list(screening.run())
-    return statistics.geometric_mean(TIMES[p, screening.fastest(p, 1)[0]] / BEST[p] for p in PROBLEMS) - 1
+    """A config that was not recorded counts as slow."""
+    worker, ratios = FakeWorker(lambda problem, config: TIMES.get((problem, config), 2 * BEST[problem])), []
+    for _, problems in itertools.groupby(PROBLEMS, lambda problem: problem.key):
+        screening = Screening(list(problems), worker, strategy, ranker)
+        list(screening.run())
+        ratios += (TIMES[p, screening.fastest(p, 1)[0]] / BEST[p] for p in screening.spaces)
+    return statistics.geometric_mean(ratios) - 1
 
 
 def test_the_ranker_beats_tpe_and_random_on_shapes_that_it_has_not_seen(ranker):
