@@ -3,9 +3,9 @@
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gemmtune.kernels.cuda.scheduler import Grid, Scheduler
+from gemmtune.kernels.cuda.scheduler import Grid, Scheduler, Tiles
 
 
 class Int64(NamedTuple):
@@ -79,10 +79,10 @@ class LaunchSpec:
     entry: str
     threads: int
     shared_bytes: int
-    scheduler: Scheduler  # the rule for the grid, the cluster and the scratch
-    m_blocks: int
+    scheduler: Scheduler[Any]  # the rule for the grid, the cluster and the scratch
+    tiles: Tiles
     argument: Argument
 
     @property
     def grid(self) -> Grid:
-        return self.scheduler.grid(self.m_blocks)
+        return self.scheduler.grid(self.tiles, self.scheduler.split(self.tiles))

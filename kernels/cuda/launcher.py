@@ -14,7 +14,7 @@ Launch = Callable[..., None]  # takes a call's operands: its inputs, some of whi
 def launcher(spec: LaunchSpec, index: int) -> Launch:
     """Every eager call goes through this, so it keeps to local names, and to the calls behind torch.cuda's wrappers."""
     function, grid = driver.load(spec.cubin, spec.entry, spec.shared_bytes, index), spec.grid
-    shape, scratch_bytes = (grid.blocks, spec.threads, spec.shared_bytes, grid.cluster), grid.scratch_bytes
+    shape, scratch_bytes = ((grid.x, grid.y), spec.threads, spec.shared_bytes, grid.cluster), grid.scratch_bytes
     current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
     allocate, free = torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
 

@@ -79,7 +79,8 @@ def call(
             t is None or (type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT)
             for t in inputs + outs
         ]
-        launch, allocators, in_place = dispatcher.plans[signature := (operation, form, config, len(outs), *tensors)]
+        signature = operation, form, config, len(outs), *tensors
+        launch, allocators, in_place = dispatcher.plans[signature]
     except (KeyError, AttributeError, RuntimeError, TypeError):  # Planning names an operand that has no signature.
         launch = None
     if launch is None:

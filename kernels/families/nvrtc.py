@@ -13,7 +13,7 @@ from gemmtune.kernels.core.keys.dense import TILE_N
 from gemmtune.kernels.core.problem import Device, Key, Problem, ceil_div
 from gemmtune.kernels.cuda import compiler, devices
 from gemmtune.kernels.cuda.launch_spec import Argument, LaunchSpec, Struct, Value
-from gemmtune.kernels.cuda.scheduler import FLAG_BYTES, Scheduler, StreamKScheduler, StreamKSplit
+from gemmtune.kernels.cuda.scheduler import FLAG_BYTES, Scheduler, StreamKScheduler, StreamKSplit, Tiles
 from gemmtune.kernels.families.binding import Binding, MainLoop, Matrix
 from gemmtune.kernels.families.instance import Footprint, K, Launch, Operands, TiledInstance
 from gemmtune.kernels.families.strides import with_layouts
@@ -90,32 +90,33 @@ class NvrtcInstance(TiledInstance[K]):
             return f"it needs {self.shared_bytes(key) // 1024} KB of shared memory, more than {device.arch} has"
         return None
 
-    def scheduler(self, key: K, kbatch: int, device: Device) -> Scheduler:
-        return self._stream_k(key, kbatch, device, self.occupancy(key, device))
+    def tiles(self, key: K, m_blocks: int) -> Tiles:
+        return Tiles(m_blocks, ceil_div(key.n, self.block_n), ceil_div(key.k, self.block_k))
+
+    def scheduler(self, key: K, kbatch: int, device: Device) -> Scheduler[Any]:
+        return self._stream_k(kbatch, device, self.occupancy(key, device))
 
     def footprints(self, problem: Problem[K], kbatches: Sequence[int], device: Device) -> Iterator[Footprint]:
         """Of the stream-K grid."""
         key, resident = problem.key, self.occupancy(problem.key, device)
-        m_blocks, busy_m_blocks = (
-            self.binding.max_m_blocks(problem, self.block_m),
-            key.m_blocks(problem.m, self.block_m),
-        )
-        n_blocks, steps, _, slots, handover, size = self._stream_k(key, 1, device, resident)
-        tile, busy_tiles = (self.block_m, self.block_n, self.block_k, self.stages), busy_m_blocks * n_blocks
+        tiles = self.tiles(key, self.binding.max_m_blocks(problem, self.block_m))
+        busy_tiles = key.m_blocks(problem.m, self.block_m) * tiles.n_blocks
+        _, slots, handover, size = self._stream_k(1, device, resident)
+        block = self.block_m, self.block_n, self.block_k, self.stages, self.warpgroups * 4, 1, resident
         for kbatch in kbatches:
-            split = StreamKScheduler(n_blocks, steps, kbatch, slots, handover, size).split(m_blocks)
+            split = StreamKScheduler(kbatch, slots, handover, size).split(tiles)
             if busy_tiles <= split.whole_tiles:  # Idle tiles come last, so they may be all that is split.
-                split = StreamKSplit(busy_m_blocks, n_blocks, steps, busy_tiles, 0, steps, 0)
+                split = StreamKSplit(*tiles, busy_tiles, 0, tiles.steps, 0)
             work = split.blocks(slots), split.longest_steps(slots) * self.block_k, ceil_div(busy_tiles, slots)
-            yield Footprint(*tile, self.warpgroups * 4, 1, resident, slots, *work, split.parts, True, self.synchronous)
+            yield Footprint(*block, slots, *work, split.parts(), True, self.synchronous)
 
-    def _stream_k(self, key: K, kbatch: int, device: Device, resident: int) -> StreamKScheduler:
+    def _stream_k(self, kbatch: int, device: Device, resident: int) -> StreamKScheduler:
         sum_bytes = self.block_m * self.block_n * 4
         # Posting a partial sum, and one step of the main loop, in microseconds on an H100.
         posting = 3 + sum_bytes / 50e3
         step = self.block_n // TILE_N * self.k_tiles * max(0.17, 0.1 + self.block_m / 500)
         return StreamKScheduler(
-            *(ceil_div(key.n, self.block_n), ceil_div(key.k, self.block_k), kbatch),
+            kbatch,
             slots=resident * device.sm_count,
             handover=posting / (step * resident),
             partial_bytes=sum_bytes + self.warpgroups * 4 * FLAG_BYTES,
@@ -135,12 +136,12 @@ class NvrtcInstance(TiledInstance[K]):
 
     def launch_spec(self, problem: Problem[K], kbatch: int, operands: Operands, device: Device) -> LaunchSpec:
         """Reads only the operands' sizes and strides, and needs no GPU."""
-        key, m_blocks = problem.key, self.binding.max_m_blocks(problem, self.block_m)
-        scheduler = self.scheduler(key, kbatch, device)
+        key, scheduler = problem.key, self.scheduler(problem.key, kbatch, device)
+        tiles = self.tiles(key, self.binding.max_m_blocks(problem, self.block_m))
         visitor = self.binding.argument(problem, operands, MainLoop(self.block_m, self.block_k, self.activations))
-        argument = Argument.of({**visitor, "scheduler": scheduler.grid(m_blocks).fields})
+        argument = Argument.of({**visitor, "scheduler": scheduler.split(tiles)._asdict()})
         cubin = self.cubin(key, device)
-        return LaunchSpec(cubin, ENTRY, self.threads, self.shared_bytes(key), scheduler, m_blocks, argument)
+        return LaunchSpec(cubin, ENTRY, self.threads, self.shared_bytes(key), scheduler, tiles, argument)
 
     def bind(self, problem: Problem[K], kbatch: int, operands: Operands) -> Launch:
         from gemmtune.kernels.cuda import driver, launcher

@@ -82,7 +82,7 @@ def _bench_key(key: Key, ms: Sequence[int], device: torch.device, clock: Timer) 
                 calls[0]()
                 arms.append((name, calls))
         samples = timer.interleave(clock, [batch for _, batch in arms], ROUNDS)
-        host = _host_times([batch[0] for _, batch in arms], device) if m == ms[0] and device.type == "cuda" else []
+        host = host_times([batch[0] for _, batch in arms], device) if m == ms[0] and device.type == "cuda" else []
         names = [name for name, _ in arms]
         config = dispatcher.current.resolve(problem, devices.describe(device))
         yield Cell(problem, config, best_variants(names, samples), best_variants(names, host))
@@ -94,10 +94,10 @@ def _call_once(for_m: Callable[[int, int], Callable[[], object]], m: int, device
     for_m(m, 0)()
 
 
-def _host_times(calls: Sequence[Callable[[], object]], device: torch.device) -> list[list[float]]:
+def host_times(calls: Sequence[Callable[[], object]], device: torch.device, rounds: int = ROUNDS) -> list[list[float]]:
     """So few calls never fill the launch queue, so the host does not wait for the device."""
     samples: list[list[float]] = [[] for _ in calls]
-    for _, (call, own) in itertools.product(range(ROUNDS), zip(calls, samples, strict=True)):
+    for _, (call, own) in itertools.product(range(rounds), zip(calls, samples, strict=True)):
         torch.cuda.synchronize(device)
         start = time.perf_counter()
         for _ in range(HOST_CALLS):

@@ -9,9 +9,7 @@ struct ClusterScheduler {
   int kbatch;
   int steps, longer_parts;  // every part has `steps` steps, and the first `longer_parts` have one more
   int reciprocal;           // ceil(2^16 / kbatch)
-#if SEVERAL_PROBLEMS
   int n_blocks;
-#endif
 
   DEVICE int first_step(int part) const { return part * steps + min(part, longer_parts); }
   DEVICE int divide(int small) const { return small * reciprocal >> 16; }

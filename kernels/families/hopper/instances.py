@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from gemmtune.kernels.core.keys.dense import TILE_K
 from gemmtune.kernels.core.problem import Device, Problem, ceil_div
@@ -94,11 +94,10 @@ class HopperInstance(NvrtcInstance[K]):
             "WGMMA_OUTPUTS(d)": ", ".join(f'"+f"(d[{i}])' for i in range(count)),
         }
 
-    def scheduler(self, key: K, kbatch: int, device: Device) -> Scheduler:
+    def scheduler(self, key: K, kbatch: int, device: Device) -> Scheduler[Any]:
         if self.stream_k:
             return super().scheduler(key, kbatch, device)
-        n_blocks, steps = ceil_div(key.n, self.block_n), ceil_div(key.k, self.block_k)
-        return ClusterScheduler(n_blocks, steps, min(kbatch, steps), one_row=self.binding.several_problems)
+        return ClusterScheduler(kbatch, one_row=self.binding.several_problems)
 
     def footprints(self, problem: Problem[K], kbatches: Sequence[int], device: Device) -> Iterator[Footprint]:
         if self.stream_k:
@@ -106,13 +105,10 @@ class HopperInstance(NvrtcInstance[K]):
             return
         key, resident = problem.key, self.occupancy(problem.key, device)
         block = self.block_m, self.block_n, self.block_k, self.stages, self.consumers * 4, self.k_slices, resident
-        tiles, steps = (
-            key.m_blocks(problem.m, self.block_m) * ceil_div(key.n, self.block_n),
-            ceil_div(key.k, self.block_k),
-        )
+        m_blocks, n_blocks, steps = self.tiles(key, key.m_blocks(problem.m, self.block_m))
         for parts in (min(kbatch, steps) for kbatch in kbatches):
             slots, depth = limits.cluster_slots(device, resident, parts), ceil_div(steps, parts) * self.block_k
-            yield Footprint(*block, slots, tiles * parts, depth, 1, parts, False, self.synchronous)
+            yield Footprint(*block, slots, m_blocks * n_blocks * parts, depth, 1, parts, False, self.synchronous)
 
     def activations(self, matrix: Matrix) -> TensorMap:
         return TensorMap(matrix.operand, self.block_m, *matrix[1:])

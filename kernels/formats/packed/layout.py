@@ -58,6 +58,12 @@ def dequantize_tiles(tiles: torch.Tensor, key: DenseKey) -> torch.Tensor:
     return values.mul_(by_group(tiles[..., span].view(scale_dtype(key)).float())).flatten(1)
 
 
+def code_offsets(key: DenseKey) -> torch.Tensor:
+    """Where each of a tile's [TILE_N, TILE_K] codes lies, counted in codes."""
+    order = torch.arange(TILE_N * TILE_K).reshape(_axes(key, 1, 1)).permute(key.format.code_order)
+    return order.flatten().argsort().view(TILE_N, TILE_K)
+
+
 def _axes(key: DenseKey, n_tiles: int, k_tiles: int) -> tuple[int, ...]:
     return n_tiles, 4, 8, 2, k_tiles, key.bits // 2, 16 // key.bits, 2, 4, 2
 

@@ -93,11 +93,15 @@ def _round_to_nearest(weight: torch.Tensor, key: DenseKey) -> torch.Tensor:
     return pack_tiles(q, scales.squeeze(2), zeros.squeeze(2) if key.zero_points else None, key)
 
 
-def _require_finite_weights(scales: torch.Tensor, key: DenseKey) -> None:
-    # A kernel may form any code's value, padding included, and infinity times a zero activation is NaN.
+def give_finite_weights(scales: torch.Tensor, key: DenseKey) -> torch.Tensor:
+    """A kernel may form any code's value, padding included, and infinity times a zero activation is NaN."""
     values = key.format.decode(torch.arange(key.largest_code + 1, dtype=torch.uint8, device="cpu"))
     largest = values.max() - values.min() if key.zero_points else values.abs().max()
-    if not (scales.to(TORCH_DTYPES[key.dtype]) * largest.item()).isfinite().all():
+    return (scales.to(TORCH_DTYPES[key.dtype]) * largest.item()).isfinite()
+
+
+def _require_finite_weights(scales: torch.Tensor, key: DenseKey) -> None:
+    if not give_finite_weights(scales, key).all():
         raise InputError(f"scales holds NaN, infinity, or a value so large that a weight would overflow {key.dtype}")
 
 

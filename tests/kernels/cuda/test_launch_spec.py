@@ -37,7 +37,7 @@ def test_a_launch_is_a_value_that_needs_no_gpu():
     x = torch.empty(20, KEY.k, dtype=torch.float16, device="meta")
     spec = catalog.instances(KEY)[SMALL.instance].launch_spec(Problem(KEY, 20), 2, [x], H100)
     assert pickle.loads(pickle.dumps(spec)) == spec
-    assert spec.grid[:3] == ((4, KEY.n // 64), 2, 0)
+    assert spec.grid == (4, KEY.n // 64, 2, 0)
 
 
 def test_a_cluster_is_no_larger_than_the_driver_allows(emulated, monkeypatch):

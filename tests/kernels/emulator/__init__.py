@@ -73,7 +73,7 @@ def _launcher(spec, index):
         addresses = [0 if each is None else each.data_ptr() for each in (*operands, scratch)]
         argument = spec.argument.pack(addresses, lambda address, rows, *rest: struct.pack("5q", rows, address, *rest))
         size = ctypes.c_uint64(len(argument))
-        fault = entry(argument, size, *grid.blocks, spec.threads, spec.shared_bytes, grid.cluster)
+        fault = entry(argument, size, grid.x, grid.y, spec.threads, spec.shared_bytes, grid.cluster)
         assert fault is None, fault
 
     return launch
