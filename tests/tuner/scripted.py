@@ -40,6 +40,10 @@ class ScriptedWorker:
     def logged(self, name):
         return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
 
+    def spoil(self):
+        """Every result of the latest process is wrong from now on, as if its memory were corrupt."""
+        self._log("spoilt", self.logged("starts")[-1])
+
     def prepare(self, key, configs, m=None):
         pass
 
@@ -64,6 +68,8 @@ class ScriptedWorker:
         results = []
         for config in configs:
             failure = self._misbehave(self.faults.get(config.instance))
+            if str(os.getpid()) in self.logged("spoilt"):
+                failure = "wrong result"
             time_us = self.slowdown * (100 + zlib.crc32(str(config).encode()) % 50)
             if config.instance == self.flattered:
                 time_us = 1 if stage == "screen" else 200

@@ -117,7 +117,7 @@ class LocalWorker:
         self.prepare(problem.key, configs, problem.m)
         operands, checks = self._load(problem.key), []
         for config in configs:
-            if (problem.m, config) not in operands.checks:
+            if stage == "screen" or (problem.m, config) not in operands.checks:
                 operands.checks[problem.m, config] = self._check(problem, config, stage, operands.random)
             checks.append(replace(operands.checks[problem.m, config], stage=stage))
         case = operands.random.case(problem.m)

@@ -1,5 +1,6 @@
 """Keeps a worker going through faults, and blames each on the right config."""
 
+import collections
 import contextlib
 import threading
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from gemmtune.tuner.measure.worker import Verdict
 from gemmtune.tuner.workers.link import DeviceBusy, DeviceUnavailable, Fault, Link, WorkerGone
 
 DEADLINE_S = 120.0
+MAX_RESTARTS = 3  # for the wrong results of one key
 BUSY_PAUSES_S = (1, 10)
 # A call may run each config this often, on hardware this slow, before it counts as hung.
 RUNS, SLOWEST_GPU_FLOPS, SLOWEST_CPU_FLOPS = 12, 2e12, 1e10
@@ -25,6 +27,8 @@ class Supervisor:
     def __init__(self, link: Link, deadline_s: float = DEADLINE_S) -> None:
         self._link, self._deadline_s = link, deadline_s
         self._closed = threading.Event()
+        self._wrong: collections.Counter[Key] = collections.Counter()  # configs that were wrong in a fresh worker
+        self._right: dict[Key, Config] = {}
         self.start = link.start
 
     @property
@@ -73,7 +77,19 @@ class Supervisor:
             results = self._measure(stage, problem, configs)
         except Fault:
             return [self._alone(stage, problem, config) for config in configs]
+        if stage == "screen" and self._is_believed(problem, results):
+            return results
         return [self._afresh(stage, problem, each.config) if _is_suspect(each) else each for each in results]
+
+    def _is_believed(self, problem: Problem[Key], results: Sequence[Measurement]) -> bool:
+        """Some spaces are full of wrong configs. Once that is plain, a right one that stays right spares a restart."""
+        self._right.update((problem.key, each.config) for each in results if not each.failure)
+        if not any(map(_is_suspect, results)) or self._wrong[problem.key] < MAX_RESTARTS:
+            return False
+        with contextlib.suppress(Fault):
+            control = [self._right[problem.key]] if problem.key in self._right else []
+            return not any(each.failure for each in self._measure("screen", problem, control))
+        return False
 
     def _alone(self, stage: Stage, problem: Problem[Key], config: Config) -> Measurement:
         with contextlib.suppress(Fault):
@@ -85,7 +101,9 @@ class Supervisor:
         """What came before cannot be the cause here: an earlier kernel may have corrupted memory."""
         self._link.stop()
         try:
-            return self._measure(stage, problem, [config])[0]
+            result = self._measure(stage, problem, [config])[0]
+            self._wrong[problem.key] += _is_suspect(result)
+            return result
         except Fault as fault:
             failure = str(fault)
         try:

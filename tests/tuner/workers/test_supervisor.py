@@ -72,6 +72,17 @@ def test_a_config_that_does_not_compile_needs_no_restart(supervise, stage):
     assert len(worker.logged("starts")) == len(worker.logged("calls")) == 1
 
 
+def test_a_space_full_of_wrong_configs_costs_only_a_few_restarts(supervise):
+    supervisor, worker = supervise({CULPRIT.instance: "wrong result"})
+    for m in range(1, 11):
+        results = supervisor.screen(Problem(PROBLEM.key, m), CONFIGS)
+        assert [each.failure for each in results] == [None, "wrong result", None]
+    assert len(worker.logged("starts")) == 4
+
+    worker.spoil()  # The config that was right is then wrong too, so nothing is believed.
+    assert [each.failure for each in supervisor.screen(PROBLEM, [BEFORE, AFTER])] == [None, None]
+
+
 @pytest.mark.parametrize("fault", ["segfault once", "wrong result once", "out of memory once", "busy once"])
 def test_a_fault_that_does_not_repeat_is_nobodys(supervise, fault):
     supervisor, worker = supervise({CULPRIT.instance: fault})
