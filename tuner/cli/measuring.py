@@ -29,7 +29,7 @@ def tune(
     zero_points: options.ZeroPoints = None,
     fields: options.Fields = None,
     sampler: Annotated[str, Option(help="How configs are picked: ranker (a learned model), tpe or random.")] = "ranker",
-    trials: Annotated[int, Option(help="Configs to measure for each M.")] = 16,
+    trials: Annotated[int | None, Option(help="Configs to measure for each M. By default up to 64.")] = None,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Measure every candidate.")] = False,
     time_budget: Annotated[float | None, Option(metavar="SECONDS", help="Stop after about this long.")] = None,
     family: Annotated[str | None, Option(help="Search only this kernel family, such as hopper or ampere.")] = None,
@@ -53,7 +53,7 @@ def tune(
 
     given = options.key_fields(dtype, group_size, zero_points, fields)
     cells = Request(preset, shapes or (), sources or (), tp, not unfused, m, op, given).cells()
-    strategy = Strategy(sampler, None if exhaustive else trials, family, storage=None if dry_run else storage)
+    strategy = Strategy(sampler, Strategy.budget(trials, exhaustive), family, storage=None if dry_run else storage)
     tuning = TuneCommand(cells, strategy, time_budget, retry_failed, device or (), db, output, force)
     if dry_run:
         display.steps(tuning.dry_run(), as_json)

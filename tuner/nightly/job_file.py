@@ -46,7 +46,7 @@ class Job:
     devices: Sequence[str]
     ray: str | None
     time_budget: float | None
-    trials: int
+    trials: int | None
     tolerance: float
     deadline: float
 
@@ -57,7 +57,7 @@ class _Top(msgspec.Struct):
     ray: str | None = None
     time_budget: float | None = None
     deadline: float = DEADLINE_S
-    trials: int = 16
+    trials: int | None = None
     tolerance: float = 0.1
     output: dict[str, Any] = {}
     tune: list[dict[str, Any]] = []

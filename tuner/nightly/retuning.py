@@ -38,7 +38,8 @@ def tune_and_gate(
     accept_regressions: bool,
     progress: bool,
 ) -> None:
-    tuning = TuningRun(run, Strategy(trials=job.trials), accepts=False, deadline=start + (job.time_budget or math.inf))
+    strategy = Strategy(trials=Strategy.budget(job.trials))
+    tuning = TuningRun(run, strategy, accepts=False, deadline=start + (job.time_budget or math.inf))
     gate = Gate(run, summary, job.tolerance, accept_regressions, progress)
     with pool.supervised(links, job.deadline) as worker_pools:
         work = {each: staleness.needs(job, each, run.database, retry_failed).tiers for each in worker_pools}

@@ -1,5 +1,7 @@
 """Predicts which configs are fast: a first guess, corrected by what has been measured."""
 
+import heapq
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +16,7 @@ from gemmtune.kernels.dispatch.cost import Array, Launches
 from gemmtune.tuner.search.features import Candidates, features
 
 TREES = 32
+NEAREST = 2
 THREADS = 4  # More would only fight the compilers for cores.
 MAX_ERROR = 1.0  # in log time. How slow the slow configs are is not worth learning.
 
@@ -46,6 +49,8 @@ class Ranker:
         self._known = {(each.device, each.problem.key.op) for each in history}
         self._forest = None
         self.lessons: list[pd.DataFrame] = []  # the features of each finished key's trials, with their `error`
+        # The fastest config of each problem, in history or in this run.
+        self.winners = {each.problem: each.config for each in sorted(history, key=lambda each: -each.time_us)}
         if history:
             frame, log_times, cells = _tabulate(history)
             weights = closeness(log_times, cells)
@@ -56,6 +61,10 @@ class Ranker:
         """Whether history has this operation on this kind of device."""
         return any(op == key.op and device.resembles(other) for other, op in self._known)
 
+    def nearest_winners(self, problem: Problem[Key]) -> list[Config]:
+        winners = self.winners.copy()  # Another worker's thread may add to them.
+        return [winners[each] for each in heapq.nsmallest(NEAREST, winners, lambda each: _distance(each, problem))]
+
     def prior(self, frame: pd.DataFrame) -> Array:
         """The log time that is expected for each row of features."""
         guess = np.log(frame["guess_us"].to_numpy())
@@ -64,6 +73,11 @@ class Ranker:
     def rank(self, candidates: Candidates) -> list[Config]:
         configs = list(candidates.footprints)
         return [configs[index] for index in np.argsort(self.prior(features([candidates])), kind="stable")]
+
+
+def _distance(one: Problem[Key], other: Problem[Key]) -> float:
+    sizes = ((one.m, other.m), (one.key.n, other.key.n), (one.key.k, other.key.k))
+    return sum(abs(math.log(a / b)) for a, b in sizes) + (one.key.settings != other.key.settings)
 
 
 def _tabulate(history: Sequence[Observation]) -> tuple[pd.DataFrame, Array, list[int]]:

@@ -1,5 +1,6 @@
 """Optuna samplers that propose only valid, untried configs, so that a trial's parameters are those measured."""
 
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -51,16 +52,13 @@ class RankedSampler(_ConfigSampler):
     def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Distributions) -> dict[str, Any]:
         space = self._spaces[study.study_name]
         config = next(self._untried(space))
-        if not self.surrogate.has_footprints and len(self._compiled) >= self._max_compiled:
+        if guesses := [each for each in self.surrogate.first_guesses[space] if each in space.untried]:
+            config = guesses[0]
+        elif not self.surrogate.has_footprints and len(self._compiled) >= self._max_compiled:
             # A compile may cost a hundred measurements, so the rest of the round tries other M's configs.
             config = next((each for each in self._untried(space) if each.instance in self._compiled), config)
         self._compiled.add(config.instance)
         return dict(space.params(config))
-
-    def promising(self, space: Space) -> int:
-        """How many untried configs are expected to beat all that have been tried."""
-        self.update()
-        return next((place for place, c in enumerate(self._rankings[space]) if c not in space.untried), 0)
 
     def update(self) -> None:
         """Learns from the studies, if any has been told something since the last time."""
@@ -83,6 +81,18 @@ class RankedSampler(_ConfigSampler):
             for trial in study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.FAIL)):
                 if config := self._spaces[name].config(trial.params):
                     yield Outcome(self._spaces[name], config, trial.value)
+
+
+class UniformSampler(_ConfigSampler):
+    """Draws configs. Drawing each parameter would favour those that lie next to many invalid combinations."""
+
+    def __init__(self, spaces: Mapping[str, Space], seed: int) -> None:
+        super().__init__(spaces)
+        self._chance = random.Random(seed)
+
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Distributions) -> dict[str, Any]:
+        space = self._spaces[study.study_name]
+        return dict(space.params(self._chance.choice([each for each in space.configs if each in space.untried])))
 
 
 class NearestSampler(_ConfigSampler):

@@ -20,6 +20,7 @@ from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.studies import Studies
 from gemmtune.tuner.search.surrogate import Surrogate
 
+TRIALS, TRIALS_WITHOUT_COST_MODEL = 16, 64
 INFORMED_ROUNDS, OTHER_ROUNDS = 2, 8
 EXPLORED = 2  # fastest configs of each M, whose neighbours join a sampled space in each round
 CHUNK = 16  # configs that the worker gets at once
@@ -56,13 +57,14 @@ class Screening:
             raise TuningError(f"{space.problem.key.op} has {count:,} combinations, too many to measure; use --trials")
         self.has_footprints = any(any(space.footprints.values()) for space in self.spaces.values())
         is_ranked = strategy.sampler == "ranker" and strategy.trials is not None
-        self.surrogate = Surrogate(ranker or Ranker([]), list(self.spaces.values())) if is_ranked else None
+        self._ranker = ranker or Ranker([])
+        self.surrogate = Surrogate(self._ranker, list(self.spaces.values())) if is_ranked else None
         self.failures: dict[Config, Measurement] = {}  # each config's first, in their order
         self._valid: dict[Space, list[Measurement]] = {space: [] for space in self.spaces.values()}
 
     @property
     def planned(self) -> int:
-        return sum(min(len(space.footprints), self._strategy.trials or 1 << 30) for space in self._valid)
+        return sum(min(len(space.footprints), self._budget(space)) for space in self._valid)
 
     def fastest(self, problem: Problem[Key], count: int) -> list[Config]:
         sound = (each for each in self._valid[self.spaces[problem]] if each.config not in self.failures)
@@ -74,7 +76,7 @@ class Screening:
             yield from self._measure([(space, config) for space in self._valid for config in space.configs])
             return
         studies = Studies(list(self._valid), self._strategy, self.surrogate)
-        while trials := self._ask(studies, self._strategy.trials):
+        while trials := self._ask(studies):
             try:
                 for result in self._measure(list(trials)):
                     _tell(trials.pop((self.spaces[result.problem], result.config)), result)
@@ -82,21 +84,27 @@ class Screening:
             finally:
                 for trial in trials.values():
                     trial.study.tell(trial, state=TrialState.PRUNED)
-        if studies.ranked:
+        self._ranker.winners |= {problem: config for problem in self.spaces for config in self.fastest(problem, 1)}
+        if studies.ranked and not studies.ranked.surrogate.is_informed:
             studies.ranked.update()
             studies.ranked.surrogate.pass_on()
 
-    def _ask(self, studies: Studies, budget: int) -> dict[tuple[Space, Config], Trial]:
+    def _budget(self, space: Space) -> int:
+        if self._strategy.trials != "auto":
+            return self._strategy.trials or len(space.footprints)
+        return TRIALS if self.has_footprints else TRIALS_WITHOUT_COST_MODEL
+
+    def _ask(self, studies: Studies) -> dict[tuple[Space, Config], Trial]:
         if len(self.failures) > MAX_FAILURES + 4 * sum(map(len, self._valid.values())):
             return {}
         self._grow()
         is_informed = self.surrogate is not None and self.surrogate.is_informed
-        share = math.ceil(budget / (INFORMED_ROUNDS if is_informed else OTHER_ROUNDS))
-        wanted = {}
+        rounds, wanted = INFORMED_ROUNDS if is_informed else OTHER_ROUNDS, {}
         for space, valid in self._valid.items():
-            wanted[space] = min(share, budget - len(valid), len(space.untried))
+            budget = self._budget(space)
+            wanted[space] = min(math.ceil(budget / rounds), budget - len(valid), len(space.untried))
         trials = {}
-        for turn in range(share):  # The M take turns, since a round compiles only so much.
+        for turn in range(max(wanted.values())):  # The M take turns, since a round compiles only so much.
             for space in self._chance.sample(list(wanted), len(wanted)):
                 if turn < wanted[space]:
                     config, trial = studies.ask(space)

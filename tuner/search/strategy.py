@@ -1,7 +1,7 @@
 """How a run searches."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from gemmtune.kernels.core.errors import InputError
 
@@ -15,16 +15,21 @@ SAMPLERS = ("ranker", "tpe", "random")
 @dataclass(frozen=True)
 class Strategy:
     sampler: "str | BaseSampler" = "ranker"
-    trials: int | None = 16  # valid measurements for each M; None measures every candidate
+    trials: int | Literal["auto"] | None = "auto"  # valid measurements for each M; None measures every candidate
     family: str | None = None
     seed: int = 0
     storage: "str | BaseStorage | None" = None  # Optuna's, for the studies; by default they stay in memory
+
+    @staticmethod
+    def budget(trials: int | None, exhaustive: bool = False) -> int | Literal["auto"] | None:
+        """`trials`, from the options of those names."""
+        return None if exhaustive else "auto" if trials is None else trials
 
     def __post_init__(self) -> None:
         if self.sampler not in SAMPLERS and not _is_optuna_sampler(self.sampler):
             choices = f"{', '.join(SAMPLERS)}, or in Python an instance of an Optuna sampler"
             raise InputError(f"there is no sampler {self.sampler!r}; choose from {choices}")
-        if self.trials is not None and self.trials < 1:
+        if isinstance(self.trials, int) and self.trials < 1:
             raise InputError(f"trials must be at least 1, not {self.trials}")
         if self.storage is not None:
             object.__setattr__(self, "storage", _opened(self.storage))

@@ -5,13 +5,13 @@ import copy
 import threading
 import uuid
 from _thread import LockType
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import optuna
-from optuna.samplers import BaseSampler, RandomSampler, TPESampler
+from optuna.samplers import BaseSampler, TPESampler
 
 from gemmtune.kernels.core.problem import Config
-from gemmtune.tuner.search.samplers import NearestSampler, RankedSampler
+from gemmtune.tuner.search.samplers import NearestSampler, RankedSampler, UniformSampler
 from gemmtune.tuner.search.space import Space
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.surrogate import Surrogate
@@ -26,7 +26,7 @@ class Studies:
         self.ranked = RankedSampler(named, surrogate, strategy.seed) if surrogate else None
         self._studies: dict[Space, optuna.Study] = {}
         for name, space in named.items():
-            sampler = self.ranked or NearestSampler(named, _proposer(strategy, space.problem.m))
+            sampler = self.ranked or _sampler(named, strategy, space.problem.m)
             with _quiet_optuna():
                 study = optuna.create_study(storage=strategy.storage, sampler=sampler, study_name=name)
             key = space.problem.key
@@ -43,13 +43,14 @@ class Studies:
         return config, trial
 
 
-def _proposer(strategy: Strategy, m: int) -> BaseSampler:
+def _sampler(spaces: Mapping[str, Space], strategy: Strategy, m: int) -> BaseSampler:
     if isinstance(strategy.sampler, BaseSampler):
         # Most samplers can serve only one study, so each gets a copy. The genetic ones hold a lock, which has none.
         locks = (each for each in vars(strategy.sampler).values() if isinstance(each, LockType))
-        return copy.deepcopy(strategy.sampler, {id(lock): threading.Lock() for lock in locks})
-    seed = strategy.seed + m
-    return RandomSampler(seed) if strategy.sampler == "random" else TPESampler(n_startup_trials=4, seed=seed)
+        return NearestSampler(spaces, copy.deepcopy(strategy.sampler, {id(lock): threading.Lock() for lock in locks}))
+    if strategy.sampler == "random":
+        return UniformSampler(spaces, strategy.seed + m)
+    return NearestSampler(spaces, TPESampler(n_startup_trials=4, seed=strategy.seed + m))
 
 
 @contextlib.contextmanager

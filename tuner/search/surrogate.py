@@ -9,6 +9,7 @@ import pandas as pd
 
 from gemmtune.kernels.core.problem import Config
 from gemmtune.kernels.dispatch.cost import Array
+from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.search.features import Candidates, features
 from gemmtune.tuner.search.ranker import MAX_ERROR, Forest, Ranker, centred, closeness
 from gemmtune.tuner.search.space import Space
@@ -28,9 +29,14 @@ class Surrogate:
         self._rows: dict[Space, dict[Config, int]] = {space: {} for space in spaces}
         self._lesson: pd.DataFrame | None = None
         self._forest: Forest | None = None
+        self.has_footprints = any(each is not None for space in spaces for each in space.footprints.values())
+        self.first_guesses: dict[Space, list[Config]] = {space: [] for space in spaces}
+        for space in () if self.has_footprints else spaces:
+            guesses = [*ranker.nearest_winners(space.problem), *fallbacks(space.problem, space.device)[:1]]
+            space.include(guesses)
+            self.first_guesses[space] = [config for config in dict.fromkeys(guesses) if config in space.footprints]
         self._describe_new_configs()
         self._mean, self._spread = self._prior, np.zeros_like(self._prior)
-        self.has_footprints = any(each is not None for space in spaces for each in space.footprints.values())
         # With both a cost model and history, the first few configs nearly always hold the winner.
         self.is_informed = self.has_footprints and ranker.knows(spaces[0].problem.key, spaces[0].device)
 
@@ -49,7 +55,7 @@ class Surrogate:
 
     def pass_on(self) -> None:
         """Lets the run's later keys learn from this one."""
-        if self._lesson is not None and not self.is_informed:
+        if self._lesson is not None:
             self._ranker.lessons.append(self._lesson)
 
     def expected(self, space: Space) -> tuple[Array, Array]:

@@ -34,7 +34,7 @@ def tune(
     m: Numbers | None = None,
     op: str = "int4",
     sampler: "str | BaseSampler" = "ranker",
-    trials: int = 16,
+    trials: int | None = None,
     exhaustive: bool = False,
     time_budget: float | None = None,
     family: str | None = None,
@@ -55,7 +55,8 @@ def tune(
     request = Request(
         preset, _shapes(shapes), _listed(sources), _numbers("tp", tp), fused, _numbers("M", m), op, fields
     )
-    strategy = Strategy(sampler, None if exhaustive else whole("trials", trials), family, storage=storage)
+    budget = Strategy.budget(None if trials is None else whole("trials", trials), exhaustive)
+    strategy = Strategy(sampler, budget, family, storage=storage)
     devices = [each if isinstance(each, str | torch.device) else f"cuda:{each}" for each in _listed(device)]
     path = None if output is None else Path(output)
     outcome = TuneCommand(request.cells(), strategy, time_budget, retry_failed, devices, db, path, force).execute(
