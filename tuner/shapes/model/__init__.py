@@ -104,7 +104,8 @@ def _shape(gemm: _Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> C
         if scheme is not _UNQUANTISED:
             stated = *stated, ("group_size", _group_size(scheme, first.k, k)), ("zero_points", scheme.zero_points)
         group = int(keys.make(n, first.k, stated, op).fields.get("group_size", PER_CHANNEL))
-        if k % group:
+        # With one scale a row, a whole K of 32, 64 or 128 would count as a group.
+        if k % group and ("group_size", PER_CHANNEL) not in stated:
             raise InputError(f"a shard's K={k} breaks a group of {group}; use another tp or a smaller group size")
         key = keys.make(n, k, stated, op)
     except InputError as error:
