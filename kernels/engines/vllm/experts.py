@@ -1,11 +1,14 @@
 """Routed experts. vLLM does the routing, the shared experts and the reduction between ranks."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
-from gemmtune.kernels.engines.vllm.policy import Matchup
+from gemmtune.kernels.core.keys.dense import TILE_N
+from gemmtune.kernels.engines.vllm import routing
+from gemmtune.kernels.engines.vllm.policy import Kind, Matchup
 from gemmtune.kernels.engines.vllm.replacement import Replacement
 from gemmtune.kernels.models.codes import Codes, pack_experts
 from gemmtune.kernels.models.experts import StackedLinear, routed_experts
@@ -14,6 +17,7 @@ from gemmtune.kernels.models.formats import decode_awq, decode_compressed
 GPTQ, AWQ = "AutoGPTQMoEMethod", "AutoAWQMoEMethod"
 COMPRESSED = ("CompressedTensorsWNA16MarlinMoEMethod", "CompressedTensorsWNA16MoEMethod")
 STACKS = ("w13_", "w2_")  # gate and up, then down
+WORDS_AT_ONCE = 1 << 26
 
 
 def replacement_for(layer: RoutedExperts) -> "GemmtuneMoEMethod | str":
@@ -51,7 +55,8 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
     def __init__(self, layer: RoutedExperts) -> None:
         FusedMoEMethodBase.__init__(self, layer.moe_config)
         self._layer, self.own, self.rows_a_token = layer, layer.quant_method, layer.top_k
-        self.matchup = Matchup("experts", 4, type(self.own).__name__)
+        kind: Kind = "experts" if layer.expert_map is None else "parallel experts"
+        self.matchup = Matchup(kind, 4, type(self.own).__name__)
 
     def install(self, chosen: object) -> None:
         self._layer.quant_method = chosen
@@ -66,30 +71,45 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
         if layer.expert_map is not None:  # It gives -1 for another rank's expert, which is also the id of padding.
             topk_ids = layer.expert_map[topk_ids].where(topk_ids >= 0, -1)
         up, down = self.packed
-        return routed_experts(x, up, down, topk_ids, topk_weights)
+        return (routing.routed_experts if x.is_cuda else routed_experts)(x, up, down, topk_ids, topk_weights)
 
     def _pack(self, layer: nn.Module) -> dict[str, StackedLinear]:
         words = "weight_packed" if self.matchup.rival in COMPRESSED else "qweight"
-        stacks = {}
-        for stack in STACKS:
-            experts = [self._codes(layer, stack, each) for each in range(len(getattr(layer, stack + words)))]
-            stacks[stack + words] = StackedLinear(*pack_experts(experts, self.moe.in_dtype))
-        return stacks
+        return {stack + words: self._pack_stack(layer, stack, getattr(layer, stack + words)) for stack in STACKS}
 
-    def _codes(self, layer: nn.Module, stack: str, expert: int) -> Codes:
+    def _pack_stack(self, layer: nn.Module, stack: str, words: Tensor) -> StackedLinear:
+        """One by one, a model's thousands of experts would take a minute. So several are packed as one matrix."""
+        count, n = len(words), len(self._codes(layer, stack, slice(1)).q)
+        most = 1 if self._has_act_order or n % TILE_N else max(1, WORDS_AT_ONCE // words[0].numel())
+        step = max(each for each in range(1, most + 1) if count % each == 0)
+        parts = [self._codes(layer, stack, slice(first, first + step)) for first in range(0, count, step)]
+        w, order = pack_experts(parts, self.moe.in_dtype)
+        return StackedLinear(replace(w, data=w.data.view(count, -1, *w.data.shape[2:]), n=n), order)
+
+    def _codes(self, layer: nn.Module, stack: str, experts: slice) -> Codes:
+        """Of these experts, joined along N."""
+
         def read(leaf: str) -> Tensor:
             parameter = getattr(layer, stack + leaf)
-            data: Tensor = parameter.data[expert]
-            return data.t() if parameter.is_transposed else data
+            data: Tensor = parameter.data[experts]
+            return (data.mT if parameter.is_transposed else data).flatten(0, 1)
 
         if self.matchup.rival == AWQ:
             return decode_awq(read("qweight").T, read("qzeros").T, read("scales").T)
         if self.matchup.rival == GPTQ:  # vLLM takes only symmetric GPTQ.
-            g_idx = read("g_idx") if getattr(self.own.quant_config, "desc_act", False) else None
-            return decode_compressed(read("qweight"), read("scales"), None, g_idx, None)
-        zeros = read("weight_zero_point") if hasattr(layer, stack + "weight_zero_point") else None
-        g_idx = read("weight_g_idx") if getattr(self.own, "actorder", None) == "group" else None
-        return decode_compressed(read("weight_packed"), read("weight_scale"), zeros, g_idx, None)
+            words, scales, zeros, groups = read("qweight"), read("scales"), None, "g_idx"
+        else:
+            words, scales, groups = read("weight_packed"), read("weight_scale"), "weight_g_idx"
+            zeros = read("weight_zero_point") if hasattr(layer, stack + "weight_zero_point") else None
+        g_idx = getattr(layer, stack + groups).data[experts][0] if self._has_act_order else None
+        return decode_compressed(words, scales, zeros, g_idx, None)
+
+    @property
+    def _has_act_order(self) -> bool:
+        """Later releases dropped it."""
+        if self.matchup.rival in COMPRESSED:
+            return getattr(self.own, "actorder", None) == "group"
+        return getattr(self.own.quant_config, "desc_act", False)
 
     def _sources(self, layer: nn.Module) -> list[str]:
         return [name for name, _ in layer.named_parameters(recurse=False) if name.startswith(STACKS)]

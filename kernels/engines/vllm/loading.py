@@ -20,6 +20,7 @@ from gemmtune.kernels.dispatch.warmup import warmup
 from gemmtune.kernels.engines.vllm import experts, is_set, linear, report
 from gemmtune.kernels.engines.vllm.policy import Deployment
 from gemmtune.kernels.engines.vllm.replacement import Replacement, form
+from gemmtune.kernels.formats.packed.weight import PackedWeight
 
 
 def take_over(model: nn.Module, model_name: str, device: torch.device, repack: Callable[[], None]) -> None:
@@ -92,7 +93,7 @@ def _key_compile_cache(config: VllmConfig, model: str, ours: Mapping[str, Replac
 
 def _warm_up(ours: Iterable[Replacement[Any]], max_tokens: int) -> None:
     """As few calls as may be, since each compiles on all cores."""
-    weights = defaultdict(list)
+    weights = defaultdict[int, list[PackedWeight]](list)
     for each in ours:
         weights[each.rows_a_token * max_tokens] += [layer.weight for layer in each.packed]
     for max_m, alike in weights.items():

@@ -5,7 +5,7 @@ from typing import Literal
 
 from gemmtune.kernels.core.problem import Device
 
-Kind = Literal["linear layers", "experts"]
+Kind = Literal["linear layers", "experts", "parallel experts"]
 
 
 @dataclass(frozen=True)
