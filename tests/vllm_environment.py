@@ -29,7 +29,7 @@ SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_CI_ENV": "1",  # Dynamo without Inductor.
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",  # Or Inductor compiles a probe for each instruction set.
 }
 
 

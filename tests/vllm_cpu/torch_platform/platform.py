@@ -4,7 +4,7 @@ from vllm.platforms.interface import CpuArchEnum
 
 
 class TorchPlatform(CpuPlatform):
-    simple_compile_backend = "eager"  # Inductor would spend minutes in the C++ compiler.
+    simple_compile_backend = "eager"  # For small functions outside the model.
 
     @classmethod
     def get_cpu_architecture(cls):
@@ -18,5 +18,10 @@ class TorchPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config):
         vllm_config.parallel_config.worker_cls = "torch_platform.worker.TorchWorker"
+        compilation = vllm_config.compilation_config
+        mode = compilation.mode
         super().check_and_update_config(vllm_config)
-        vllm_config.compilation_config.custom_ops = ["none"]
+        # As on a GPU, graphs go through vLLM's own compiler and cache. But Inductor calls ATen, and writes no C++.
+        compilation.mode, compilation.custom_ops, compilation.compile_sizes = mode, ["none"], []
+        compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False  # CUDA's only
+        compilation.inductor_compile_config |= {"fallback_by_default": True, "selective_decompose": True}

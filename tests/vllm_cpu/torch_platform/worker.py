@@ -1,5 +1,6 @@
 import torch
 from vllm import _custom_ops as ops
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt4
 from vllm.model_executor.layers.quantization.utils import marlin_utils
@@ -27,6 +28,7 @@ class TorchWorker(CPUWorker):
         cpu_attn.ops.cpu_attn_reshape_and_cache = attention.write_cache
         cpu_attn.ops.cpu_attention_with_kv_cache = attention.attend
         ops.topk_softmax = topk_softmax
+        FixFunctionalizationPass.__call__ = lambda self, graph: None  # It looks for C++ operations.
         linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = [TorchLinearKernel]
         # A model is built only if vLLM has kernels for it, so the CPU claims the formats that Marlin has.
         types = [scalar_types.uint4, scalar_types.uint4b8, scalar_types.uint8b128]

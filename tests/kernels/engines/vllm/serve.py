@@ -1,0 +1,70 @@
+"""Runs in vLLM's environment: serve.py JOBS.json starts an engine for each job, and writes what it did beside it.
+
+One process serves them all, since importing vLLM takes longer than an engine does.
+"""
+
+import json
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import torch
+import vllm
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.models import qwen2, qwen3_moe
+
+PROMPTS = [list(range(3, 3 + length)) for length in (5, 17)]
+OPTIONS = {"skip_tokenizer_init": True, "dtype": "float16", "enforce_eager": True, "kv_cache_memory_bytes": 2**22}
+OPTIONS |= {"max_model_len": 32, "max_num_seqs": 2, "max_num_batched_tokens": 32, "enable_prefix_caching": False}
+OPTIONS |= {"gpu_memory_utilization": 0.1}
+
+
+def inspect(model):
+    """The class that each quantised layer's products go through, and whether a compiled graph was reloaded."""
+    kernels = {}
+    for name, layer in model.named_modules():
+        method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+        if hasattr(method, "kernel"):
+            kernels[name] = type(method.kernel).__name__
+        elif hasattr(layer, "expert_map") and method:
+            kernels[name] = method.method_name
+    return kernels, getattr(model.model, "was_aot_compile_fn_loaded_from_disk", False)
+
+
+def serve(job):
+    engine = vllm.LLM(job["model"], **OPTIONS | job["options"])
+    try:
+        if job["reload"]:
+            engine.collective_rpc("reload_weights", kwargs={"weights_path": job["reload"]})
+        sampling = vllm.SamplingParams(temperature=0, max_tokens=4, logprobs=0, ignore_eos=True, detokenize=False)
+        results = engine.generate([{"prompt_token_ids": each} for each in PROMPTS], sampling, use_tqdm=False)
+        ranks = engine.apply_model(inspect)
+    finally:
+        engine.llm_engine.engine_core.shutdown()
+    return {
+        "kernels": [kernels for kernels, _ in ranks],
+        "reused_graph": ranks[0][1],
+        "tokens": [[*each.prompt_token_ids, *each.outputs[0].token_ids] for each in results],
+        "logprobs": [[only.logprob for (only,) in map(dict.values, each.outputs[0].logprobs)] for each in results],
+    }
+
+
+if __name__ == "__main__":
+    path, lines = Path(sys.argv[1]), []
+    logging.getLogger("vllm.gemmtune").addFilter(lambda record: lines.append(record.getMessage()) or True)
+    for model in (qwen2.Qwen2ForCausalLM, qwen3_moe.Qwen3MoeForCausalLM):  # Or vLLM starts a process to inspect each.
+        vllm.ModelRegistry.register_model(model.__name__, model)
+    outcomes = {}
+    for name, job in json.loads(path.read_text()).items():
+        lines.clear()
+        with mock.patch.dict(os.environ, job["variables"]):
+            try:
+                outcomes[name] = serve(job) | {"log": list(lines)}
+            except Exception:  # The other jobs' tests still say something.
+                outcomes[name] = {"error": traceback.format_exc()}
+        cleanup_dist_env_and_memory()
+        torch.compiler.reset()
+        path.with_name("outcomes.json").write_text(json.dumps(outcomes))

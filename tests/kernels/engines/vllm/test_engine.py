@@ -1,0 +1,149 @@
+"""Real vLLM engines on the CPU, which find the installed plug-in by its entry point."""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.cuda.devices import describe
+from gemmtune.kernels.dispatch.dispatcher import Dispatcher
+from gemmtune.kernels.formats.int4.format import Int4Key
+from tests.kernels.engines.vllm.checkpoints import GROUP, Checkpoint
+from tests.samples import entry
+from tests.vllm_environment import VERSION
+
+# One group, so that one of pytest-xdist's workers starts the engines.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
+
+OURS, EXPERTS, OWN = "GemmtuneLinearKernel", "GemmtuneMoEMethod", "TorchLinearKernel"
+FORCED = {"GEMMTUNE_FORCE": "1"}
+COMPILED = {"enforce_eager": False}
+GPTQ, AWQ = Checkpoint(), Checkpoint("awq", symmetric=False)
+COMPRESSED = Checkpoint("compressed-tensors", symmetric=False)
+HAS_ACT_ORDER = VERSION.startswith("0.26.")
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoint: Checkpoint
+    kernels: tuple[str, ...] = (OURS,) * 4  # of qkv, o, and the MLP's layers
+    variables: dict = field(default_factory=FORCED.copy)
+    options: dict = field(default_factory=dict)
+    reload: Checkpoint | None = None
+
+
+def moe(checkpoint, **fields):
+    return Job(replace(checkpoint, experts=True), (OURS, OURS, EXPERTS), **fields)
+
+
+# In order: the table and the record are read at a process's first call, and graphs go into one cache.
+JOBS = {
+    "awq": Job(AWQ, variables=FORCED | {"GEMMTUNE_TABLE": "table.json", "GEMMTUNE_RECORD": "awq.csv"}),
+    "compressed-tensors": Job(COMPRESSED),
+    "compressed-tensors, 8 bits": Job(Checkpoint("compressed-tensors", bits=8)),
+    "gptq, 8 bits": Job(Checkpoint(bits=8)),
+    "awq experts": moe(AWQ),
+    "compressed-tensors experts": moe(COMPRESSED),
+    "gptq experts, two ranks": moe(
+        GPTQ, variables=FORCED | {"GEMMTUNE_RECORD": "ranks.csv"}, options={"tensor_parallel_size": 2}
+    ),
+    "reloaded": Job(AWQ, reload=replace(AWQ, seed=1)),
+    "not forced": Job(GPTQ, (OWN,) * 4, {}),
+    "disabled": Job(GPTQ, (OWN,) * 4, FORCED | {"GEMMTUNE_DISABLE": "1"}, COMPILED),
+    "gptq, compiled": Job(GPTQ, options=COMPILED),
+    "gptq, compiled again": Job(GPTQ, options=COMPILED),
+}
+if HAS_ACT_ORDER:
+    JOBS["act-order"] = Job(Checkpoint(act_order=True))
+    JOBS["act-order experts"] = moe(Checkpoint(act_order=True))
+    JOBS["uneven groups"] = Job(Checkpoint(act_order=True, uneven=True), (OWN,) * 4)
+
+
+@dataclass(frozen=True)
+class Served:
+    home: Path
+    folders: dict
+    references: dict
+    outcomes: dict
+
+    def __getitem__(self, name):
+        assert "error" not in self.outcomes[name], self.outcomes[name]["error"]
+        return self.outcomes[name]
+
+
+@pytest.fixture(scope="module")
+def served(vllm_environment):
+    home = vllm_environment.home
+    checkpoints = dict.fromkeys(each for job in JOBS.values() for each in (job.checkpoint, job.reload) if each)
+    folders = {each: home / f"model{index}" for index, each in enumerate(checkpoints)}
+    references = {each: each.write(folder) for each, folder in folders.items()}
+    key, cpu = Int4Key(256, 256, "fp16", GROUP, True), describe(torch.device("cpu"))
+    config = Dispatcher().resolve(Problem(key, 1), cpu)
+    (home / "table.json").write_text(table_file.dumps(Table([entry(key, cpu, config, config)])))
+    jobs = {
+        name: {"model": folders[job.checkpoint], "reload": folders.get(job.reload)}
+        | {"variables": job.variables, "options": job.options}
+        for name, job in JOBS.items()
+    }
+    (home / "jobs.json").write_text(json.dumps(jobs, default=str))
+    vllm_environment.run(Path(__file__).with_name("serve.py"), home / "jobs.json")
+    return Served(home, folders, references, json.loads((home / "outcomes.json").read_text()))
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_each_layer_holds_the_expected_kernel(served, name):
+    ranks = JOBS[name].options.get("tensor_parallel_size", 1)
+    assert [tuple(kernels.values()) for kernels in served[name]["kernels"]] == [JOBS[name].kernels] * ranks
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_log_probabilities_match_transformers(served, name):
+    reference = served.references[JOBS[name].reload or JOBS[name].checkpoint]
+    for tokens, logprobs in zip(served[name]["tokens"], served[name]["logprobs"], strict=True):
+        with torch.no_grad():
+            expected = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
+        chosen = expected[range(len(expected)), tokens[1:]][-len(logprobs) :]
+        torch.testing.assert_close(torch.tensor(logprobs), chosen, atol=0.03, rtol=0)
+
+
+def test_one_line_counts_the_layers_and_names_the_table(served):
+    (line,) = served["awq"]["log"]
+    assert line.startswith(f"gemmtune serves 4 of 4 quantised layers, in place of {OWN}. ")
+    assert "Shapes: 1 from table.json, 3 untuned." in line
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("not forced", "it has not been measured ahead on cpu; GEMMTUNE_FORCE=1 overrides this"),
+        ("disabled", "GEMMTUNE_DISABLE is set"),
+        *([("uneven groups", "g_idx makes uneven groups")] if HAS_ACT_ORDER else []),
+    ],
+)
+def test_a_reason_is_logged_once(served, name, reason):
+    (line,) = served[name]["log"]
+    assert re.match(f"gemmtune leaves 4 layers to vLLM: {reason}", line)
+
+
+def test_a_compiled_graph_is_reused_only_for_the_same_kernels(served):
+    names = ("disabled", "gptq, compiled", "gptq, compiled again")
+    assert [served[name]["reused_graph"] for name in names] == [False, False, True]
+
+
+@pytest.mark.parametrize(("name", "tp"), [("awq", 1), ("gptq experts, two ranks", 2)])
+def test_the_engine_records_exactly_the_keys_that_shapes_lists(served, run, name, tp):
+    def keys(source):
+        listed = json.loads(run(f"shapes {source} --json").out)
+        about_calls = {"m", "count", "tp", "layers", "captured", "misses"}
+        return {frozenset((field, each[field]) for field in each.keys() - about_calls) for each in listed}
+
+    assert served[name]
+    recorded = keys(served.home / JOBS[name].variables["GEMMTUNE_RECORD"])
+    assert len(recorded) == 4
+    assert recorded == keys(f"{served.folders[JOBS[name].checkpoint]} --tp {tp}")
