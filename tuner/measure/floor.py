@@ -2,14 +2,13 @@
 
 import functools
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from gemmtune.kernels.cuda import compiler
 from gemmtune.kernels.cuda.devices import describe
 from gemmtune.kernels.cuda.launch_spec import Argument, Int64, LaunchSpec, Pointer
-from gemmtune.kernels.cuda.scheduler import Grid
+from gemmtune.kernels.cuda.scheduler import ClusterScheduler, Tiles
 from gemmtune.kernels.families.instance import Launch
 
 _THREADS, _BLOCKS_AN_SM = 512, 4
@@ -22,18 +21,11 @@ def read_only(data: torch.Tensor) -> None:
         data.view(torch.int32).max()
 
 
-class _FixedGrid(NamedTuple):
-    blocks: int
-
-    def grid(self, m_blocks: int) -> Grid:
-        return Grid((self.blocks, 1), 1, 0, {})
-
-
 @functools.lru_cache(maxsize=256)
 def _reader(device: torch.device, arch: str, chunks: int) -> Launch:
     from gemmtune.kernels.cuda.launcher import launcher
 
     cubin = compiler.build(compiler.Source(Path(__file__).with_suffix(".cu")), "", arch)
     argument = Argument.of({"chunks": Pointer(0), "count": Int64(chunks), "sink": Int64(0)})
-    scheduler = _FixedGrid(describe(device).sm_count * _BLOCKS_AN_SM)
-    return launcher(LaunchSpec(cubin, "gemm", _THREADS, 0, scheduler, 1, argument), device.index)
+    scheduler, tiles = ClusterScheduler(1, one_row=True), Tiles(describe(device).sm_count, _BLOCKS_AN_SM, 1)
+    return launcher(LaunchSpec(cubin, "gemm", _THREADS, 0, scheduler, tiles, argument), device.index)
