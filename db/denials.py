@@ -12,6 +12,7 @@ from gemmtune.db.rules import Rules
 from gemmtune.db.selectors import describe
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.ck import CkKey
+from gemmtune.kernels.core.keys.tunable import TunableKey
 from gemmtune.kernels.core.problem import Config, Problem
 from gemmtune.kernels.core.table import Entry, Row, rejoined
 
@@ -56,7 +57,7 @@ def _runners_up(row: Row, recorded: Sequence[RecordedRace], is_allowed: Callable
 def _unraced(entry: Entry, row: Row, recorded: Sequence[RecordedRace]) -> Iterator[Config]:
     """The likeliest first."""
     key, device, m = entry.key, entry.device, row.m_max or row.m_min
-    if isinstance(key, CkKey):
+    if key.operation in (CkKey.operation, TunableKey.operation):  # Their code is not here.
         for race in sorted(recorded, key=lambda race: abs(race.m - m)):
             yield from sorted(race.results, key=lambda config: race.results[config].time_us)
         return

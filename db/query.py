@@ -13,6 +13,7 @@ from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
 from gemmtune.db.selectors import Selectors, describe
 from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.errors import InputError, NotTunedError
+from gemmtune.kernels.core.params import Params, stored_params
 from gemmtune.kernels.core.problem import Config
 from gemmtune.kernels.core.table import Entry, Table
 
@@ -35,6 +36,7 @@ class BestConfig:
     high_us: float | None = None
     fallback_us: float | None = None
     anchor_us: float | None = None
+    params: Params | None = dataclasses.field(default=None, hash=False)  # the keywords of a @tunable kernel
 
     @property
     def config(self) -> Config:
@@ -60,7 +62,10 @@ def best_config(
     entry = only_answer(list(select(db, Selectors.of(selectors | {"n": n, "k": k}), table=table)))
     row = entry.row(m)
     timing = dataclasses.asdict(row.timing) if row.timing else {}
-    return BestConfig(row.config.instance, row.config.kbatch, entry.device.name, row.m_min, row.m_max, **timing)
+    place = entry.device.name, row.m_min, row.m_max
+    return BestConfig(
+        row.config.instance, row.config.kbatch, *place, **timing, params=stored_params(entry.key, row.config)
+    )
 
 
 def sizes(m: SupportsIndex, n: SupportsIndex, k: SupportsIndex) -> tuple[int, int, int]:

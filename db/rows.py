@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from gemmtune.db import schema
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys.registry import KEY_TYPES, make_key
+from gemmtune.kernels.core.keys.registry import KEY_TYPES, is_readable, make_key
 from gemmtune.kernels.core.problem import Config, Device, Environment, Key
 from gemmtune.kernels.core.table import Entry, Row, Timing
 from gemmtune.kernels.core.table_file import row_fields
@@ -51,14 +51,15 @@ def key_of(row: SqlRow) -> Key | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _key(op: str, fields: str, key_type: type[Key]) -> Key:
-    return make_key(op, json.loads(fields))
+def _key(op: str, fields: str, key_type: type[Key] | None) -> Key | None:
+    values = json.loads(fields)
+    return make_key(op, values) if is_readable(op, values) else None
 
 
 def known_key(op: str, fields: str) -> Key | None:
     """None if it has an operation, a field or a value that a later release added."""
     try:
-        return _key(op, fields, KEY_TYPES[op]) if op in KEY_TYPES else None
+        return _key(op, fields, KEY_TYPES.get(op))
     except InputError:
         return None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys.registry import field_types, plain_value
+from gemmtune.kernels.core.keys.registry import KEY_TYPES, field_types, plain_value
 from gemmtune.kernels.core.problem import Device, FieldValue, Key
 
 Place = tuple[Key, Device]  # of an entry
@@ -21,6 +21,8 @@ class Selectors:
     def of(cls, given: Mapping[str, Any]) -> "Selectors":
         """From what users pass. None matches anything."""
         types = {"op": str, "device": str, **field_types()}
+        if (op := given.get("op")) is not None and op not in KEY_TYPES:  # A @tunable kernel may have any field.
+            types |= {name: type(plain_value(name, given[name])) for name in given.keys() - {"op", "device", "n", "k"}}
         if unknown := sorted(given.keys() - types):
             raise InputError(f"there is no selector {unknown[0]!r}; choose from {', '.join(sorted(types))}")
         values = {name: plain_value(name, value) for name, value in given.items() if value is not None}

@@ -14,11 +14,18 @@ from gemmtune.kernels.core.files import write_atomically
 from gemmtune.kernels.core.table import Table
 from gemmtune.reports.cpp_header import to_cpp
 from gemmtune.reports.csv_table import to_csv
+from gemmtune.reports.moe_configs import to_sglang, to_vllm
 from gemmtune.reports.outputs import check_nothing_lost, checked_output
 
 # A format gives one file's text, or the files of a folder by their paths within it.
 Files = Mapping[str, bytes]
-FORMATS: Mapping[str, Callable[..., str | Files]] = {"json": table_file.dumps, "csv": to_csv, "cpp": to_cpp}
+FORMATS: Mapping[str, Callable[..., str | Files]] = {
+    "json": table_file.dumps,
+    "csv": to_csv,
+    "cpp": to_cpp,
+    "vllm-moe": to_vllm,
+    "sglang-moe": to_sglang,
+}
 _WITH_NAMESPACE = ("cpp",)
 _HEADER_SUFFIXES = ("h", "hh", "hpp", "hxx", "cuh")
 

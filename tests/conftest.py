@@ -92,3 +92,22 @@ def run(capsys, tmp_path, monkeypatch):
         return printed
 
     return run
+
+
+@pytest.fixture
+def declarations(monkeypatch):
+    """Forgets the @tunable kernels that a test declares or loads."""
+    from gemmtune.kernels.core.keys import registry
+    from gemmtune.kernels.dispatch import catalog
+    from gemmtune.kernels.ops.tunable import declaration, loading
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def forget():
+        for each in (registry.DECLARED, declaration.DECLARATIONS, loading.ORIGINS):
+            each.clear()
+        registry.field_types.cache_clear()
+        catalog.forget()
+
+    yield forget
+    forget()

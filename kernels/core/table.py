@@ -116,4 +116,6 @@ def rejoined(parts: Iterable[Row]) -> tuple[Row, ...]:
 
 
 def _order(entry: Entry) -> tuple[object, ...]:
-    return entry.key.op, tuple(entry.key.fields.items()), entry.device
+    """A @tunable kernel's fields, and their types, may have changed between two of its keys."""
+    fields = [(name, isinstance(value, str), value) for name, value in entry.key.fields.items()]
+    return entry.key.op, fields, entry.device

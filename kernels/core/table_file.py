@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys.registry import KEY_TYPES, make_key
+from gemmtune.kernels.core.keys.registry import is_readable, make_key
 from gemmtune.kernels.core.problem import Config, Environment
 from gemmtune.kernels.core.table import Entry, Row, Table, Timing
 from gemmtune.kernels.core.validation import convert, inside
@@ -112,7 +112,7 @@ def _parse(document: object) -> tuple[Table, set[str]]:
     entries, unknown_ops = [], set()
     for number, fields in enumerate(convert(document, _Entries).entries, 1):
         with inside(f"entry {number}: "):
-            if (op := convert(fields, _Operation).op) in KEY_TYPES:
+            if is_readable(op := convert(fields, _Operation).op, fields.get("key")):
                 entry = convert(fields, _Entry)
                 rows = tuple(_parse_row(row, place) for place, row in enumerate(entry.rows, 1))
                 entries.append(Entry(convert(fields, Environment), make_key(op, entry.key), rows))

@@ -50,9 +50,7 @@ def why_not(config: Config, key: Key, device: Device) -> str | None:
         return f"there is no {key.op} instance of that name"
     if instance.family not in families(key, device):
         return f"the {instance.family} family does not run on {device.name}"
-    if config.kbatch not in range(1, instance.kbatches[-1] + 1):
-        return f"its KBatch must be from 1 to {instance.kbatches[-1]}"
-    return instance.why_not(key, device)
+    return instance.why_not_kbatch(config.kbatch) or instance.why_not(key, device)
 
 
 @functools.lru_cache(maxsize=256)
@@ -86,6 +84,12 @@ def _with_useful_tiles(problem: Problem[Key], available: Sequence[Instance[Any]]
     few = MAX_SMALL_BLOCKS * problem.key.products(problem.m)
     useful = {(name, rows) for (name, blocks), rows in smallest.items() if rows >= SMALL_BLOCK_M or blocks <= few}
     return [each for each in available if not isinstance(each, TiledInstance) or (each.family, each.block_m) in useful]
+
+
+def forget() -> None:
+    """For when a kernel has been declared again."""
+    for cached in (kernels, families, competitors, candidates):
+        cached.cache_clear()
 
 
 def compile_pool() -> ThreadPoolExecutor:

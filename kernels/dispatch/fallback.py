@@ -20,9 +20,10 @@ def fallbacks(problem: Problem[Key], device: Device, family: str | None = None) 
 
     M is rounded up to a bucket, which bounds the instances that a server can come to need.
     """
-    if family is None and (default := catalog.kernels(problem.key).default):
+    rounded = Problem(problem.key, min(bucket_above(problem.m), problem.key.buckets[-1]))
+    if family is None and (default := catalog.kernels(problem.key).default_for(rounded)):
         return (default,)
-    return _ranked(Problem(problem.key, min(bucket_above(problem.m), problem.key.buckets[-1])), device, family)
+    return _ranked(rounded, device, family)
 
 
 def last_resorts(problem: Problem[Key], device: Device) -> Iterator[Config]:

@@ -63,5 +63,6 @@ def _differences(table: Table, key: Key, device: Device) -> Iterator[str]:
 def _peculiar(key: Key, other: Key) -> str:
     if key.op != other.op:
         return key.op
-    differing = (name for name in key.fields | other.fields if getattr(key, name) != getattr(other, name))
-    return " ".join(("" if name == "dtype" else f"{name}=") + str(getattr(key, name)) for name in differing)
+    values = ((name, getattr(key, name, None)) for name in key.fields | other.fields)
+    differing = ((name, value) for name, value in values if value != getattr(other, name, None))
+    return " ".join(("" if name == "dtype" else f"{name}=") + str(value) for name, value in differing)

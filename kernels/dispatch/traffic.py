@@ -41,9 +41,9 @@ class Recorder:
         atexit.register(self.flush)
 
     def counting(self, launch: Launch, problem: Problem[Key], is_tuned: bool, on_gpu: bool) -> Launch:
-        def counted(*operands: object) -> None:
+        def counted(*operands: object, **keywords: object) -> object:
             self._count((problem, is_tuned, on_gpu and torch.cuda.is_current_stream_capturing()))
-            launch(*operands)
+            return launch(*operands, **keywords)
 
         return counted
 

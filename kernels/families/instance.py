@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
+from gemmtune.kernels.core.params import ParamValue as ParamValue
 from gemmtune.kernels.core.problem import Config, Device, Key, Problem, ceil_div
 
 if TYPE_CHECKING:
     import torch
 
 K = TypeVar("K", bound=Key)
-ParamValue = int | float | str | bool | None
 Operands = Sequence[Any]  # a call's tensors: its inputs, some of which may be None, and then its outputs
-Launch = Callable[..., None]  # takes operands of the shapes, strides and alignment that it was bound to
+Launch = Callable[..., Any]  # takes operands of the shapes, strides and alignment that it was bound to
 
 
 class Footprint(NamedTuple):
@@ -55,8 +55,11 @@ class Instance(ABC, Generic[K]):
 
     @property
     def kbatches(self) -> Sequence[int]:
-        """Those worth searching, ascending. Every value from 1 to the last is legal."""
+        """Those worth searching, ascending."""
         return (1,)
+
+    def why_not_kbatch(self, kbatch: int) -> str | None:
+        return None if 1 <= kbatch <= self.kbatches[-1] else f"its KBatch must be from 1 to {self.kbatches[-1]}"
 
     @abstractmethod
     def source_hash(self) -> str:
@@ -143,9 +146,12 @@ class Family:
 class Kernels:
     """An operation's families, for one weight format."""
 
-    def __init__(self, *families: Family, default: Config | None = None) -> None:
+    def __init__(self, *families: Family, default: Config | Callable[[Problem[Key]], Config] | None = None) -> None:
         """`default` serves what no table holds, in place of the cost model's choice."""
         self.families, self.default = families, default
+
+    def default_for(self, problem: Problem[Key]) -> Config | None:
+        return self.default(problem) if callable(self.default) else self.default
 
     @functools.cached_property
     def instances(self) -> Mapping[str, Instance[Any]]:

@@ -10,6 +10,7 @@ from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.tuner.cli import display, options
 from gemmtune.tuner.cli.shapes import Tp, Unfused
+from gemmtune.tuner.shapes.operation import DEFAULT_OP, operation
 from gemmtune.tuner.shapes.presets import REFERENCE_GRID, keys_for, parse_ms
 
 
@@ -24,6 +25,7 @@ def tune(
     unfused: Unfused = False,
     m: options.Ms = None,
     op: options.Op = "int4",
+    kernel: options.Kernel = None,
     dtype: options.Dtype = None,
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
@@ -51,7 +53,8 @@ def tune(
     from gemmtune.tuner.shapes.request import Request
     from gemmtune.tuner.tuning.tune_command import TuneCommand
 
-    given = options.key_fields(dtype, group_size, zero_points, fields)
+    op = operation(op, kernel)
+    given = options.key_fields(dtype, group_size, zero_points, fields, op)
     cells = Request(preset, shapes or (), sources or (), tp, not unfused, m, op, given).cells()
     strategy = Strategy(sampler, Strategy.budget(trials, exhaustive), family, storage=None if dry_run else storage)
     tuning = TuneCommand(cells, strategy, time_budget, retry_failed, device or (), db, output, force)
@@ -70,6 +73,7 @@ def bench(
     shapes: options.Shapes = None,
     m: options.Ms = None,
     op: options.Op = "int4",
+    kernel: options.Kernel = None,
     dtype: options.Dtype = None,
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
@@ -89,7 +93,8 @@ def bench(
     device = devices.find_device(device_name)
     if not (preset or shapes):
         preset = "qwen2-72b" if device.type == "cuda" else "demo"
-    keys = keys_for(shapes or (), preset, op, options.key_fields(dtype, group_size, zero_points, fields))
+    op = operation(op, kernel)
+    keys = keys_for(shapes or (), preset, op, options.key_fields(dtype, group_size, zero_points, fields, op))
     catalog.instances(keys[0])  # Refuses an operation that gemmtune does not run.
     ms = parse_ms(REFERENCE_GRID if m is None else m)
     dispatcher.load_table(table)
@@ -101,6 +106,10 @@ def verify(
     table: Annotated[Path, Argument(metavar="TABLE", help="The table file.")],
     regret: Annotated[bool, Option("--regret", help="Also compare with exhaustive search at untuned M.")] = False,
     points: Annotated[int, Option(min=1, help="How many M values --regret tries.")] = 40,
+    kernels: Annotated[
+        list[str] | None,
+        Option("--kernel", metavar="FILE.py:NAME", help="Also check this @tunable function's rows; may be repeated."),
+    ] = None,
     device_name: options.RunOn = None,
     as_json: options.Json = False,
 ) -> None:
@@ -113,10 +122,14 @@ def verify(
     from gemmtune.tuner.measure.local import LocalWorker
     from gemmtune.tuner.selection.regret import mean_and_worst, table_regrets
 
+    for kernel in kernels or ():
+        operation(DEFAULT_OP, kernel)
     loaded, device = table_file.read(table), devices.find_device(device_name)
     entries = verification.served_entries(loaded, devices.describe(device))
     if not entries:
-        raise InputError(f"{table} has no entry for {devices.describe(device).name}, so nothing can be verified here")
+        hint = "; name its kernels with --kernel" * any(entry.key.operation == "tunable" for entry in loaded)
+        name = devices.describe(device).name
+        raise InputError(f"{table} has no entry for {name}, so nothing can be verified here{hint}")
     rows = sum(len(entry.rows) for entry in entries)
     verdicts = display.collect(verification.verify(loaded, device), rows, "verify", lambda each: each.key)
     passes, regrets = not any(verdict.fault for verdict in verdicts), []

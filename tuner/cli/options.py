@@ -39,6 +39,10 @@ ServeFrom = Annotated[
 RetryFailed = Annotated[bool, Option("--retry-failed", help="Try configs again that failed in earlier runs.")]
 
 Op = Annotated[str, Option(help=f"The operation: {', '.join(op for op in KEY_TYPES if op != 'ck')}.")]
+Kernel = Annotated[
+    str | None,
+    Option(metavar="FILE.py:NAME", help="Import this @tunable function, also given as MODULE:NAME; or vllm-moe."),
+]
 Dtype = Annotated[str | None, Option(help="The activations' type: fp16 (the default) or bf16.")]
 GroupSize = Annotated[
     int | None, Option(help="Weights to a scale: 32, 64, 128, or -1 for a whole row. By default 128; for int8, -1.")
@@ -61,10 +65,10 @@ OnlyFields = Annotated[
 
 
 def key_fields(
-    dtype: str | None, group_size: int | None, zero_points: bool | None, others: list[str] | None
+    dtype: str | None, group_size: int | None, zero_points: bool | None, others: list[str] | None, op: str | None = None
 ) -> dict[str, Any]:
     given: dict[str, FieldValue | None] = {"dtype": dtype, "group_size": group_size, "zero_points": zero_points}
-    return given | dict(map(parse_field, others or ()))
+    return given | dict(parse_field(each, op) for each in others or ())
 
 
 def _selectors(
@@ -75,7 +79,7 @@ def _selectors(
     zero_points: OnlyZeroPoints = None,
     fields: OnlyFields = None,
 ) -> Selectors:
-    return Selectors.of({"op": op, "device": device} | key_fields(dtype, group_size, zero_points, fields))
+    return Selectors.of({"op": op, "device": device} | key_fields(dtype, group_size, zero_points, fields, op))
 
 
 def selecting(command: Callable[..., None]) -> Callable[..., None]:

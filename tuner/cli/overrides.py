@@ -14,6 +14,7 @@ from gemmtune.kernels.core.problem import Config
 from gemmtune.reports import fields, wording
 from gemmtune.tuner.cli import options
 from gemmtune.tuner.cli.options import selecting
+from gemmtune.tuner.shapes.operation import DEFAULT_OP, operation
 from gemmtune.tuner.shapes.presets import parse_shape
 
 Run = Annotated[str, Argument(metavar="RUN", help="The start of a run's uuid; `gemmtune runs` lists them.")]
@@ -62,6 +63,7 @@ def pin(
     instance: Annotated[str, Option(metavar="NAME", help="`gemmtune run M N K --list` names them.")],
     selectors: Selectors,
     kbatch: Annotated[int, Option(help="The most parts to split K into.")] = 1,
+    kernel: options.Kernel = None,
     reason: Reason = "",
     db: options.Db = DEFAULT_LOCATION,
 ) -> None:
@@ -71,6 +73,8 @@ def pin(
     """
     from gemmtune.tuner.tuning import pinning
 
+    if kernel is not None:
+        selectors = Selectors(selectors.values | {"op": operation(str(selectors.values.get("op", DEFAULT_OP)), kernel)})
     _print(pinning.pin(db, _narrowed(selectors, shape), m, Config(instance, kbatch), reason))
 
 

@@ -1,6 +1,5 @@
 """The commands that look up what is in force. They never import torch."""
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated
@@ -35,7 +34,7 @@ def best(
     """Print the best config for one problem."""
     found = best_config(m, n, k, db, table=table, **selectors.values)
     if as_json:
-        print(json.dumps(dataclasses.asdict(found)))
+        print(json.dumps({name: each for name, each in vars(found).items() if name != "params" or each is not None}))
     elif found.time_us is None:
         print(f"{found.config} on {found.device}: this M was not tuned, or not with today's software")
     else:

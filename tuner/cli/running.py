@@ -10,6 +10,7 @@ from gemmtune.kernels.core.buckets import MAX_M
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.reports.fields import of_place
 from gemmtune.tuner.cli import display, options
+from gemmtune.tuner.shapes.operation import operation
 from gemmtune.tuner.shapes.presets import keys_for
 
 
@@ -23,6 +24,7 @@ def run(
     n: options.N,
     k: options.K,
     op: options.Op = "int4",
+    kernel: options.Kernel = None,
     dtype: options.Dtype = None,
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
@@ -42,7 +44,8 @@ def run(
     from gemmtune.kernels.dispatch import dispatcher
     from gemmtune.tuner.measure import trial
 
-    (key,) = keys_for([(n, k)], None, op, options.key_fields(dtype, group_size, zero_points, fields))
+    op = operation(op, kernel)
+    (key,) = keys_for([(n, k)], None, op, options.key_fields(dtype, group_size, zero_points, fields, op))
     problem, device = Problem(key, m), devices.find_device(device_name)
     if listing:
         _list(trial.reasons(key, devices.describe(device)), as_json)

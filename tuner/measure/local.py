@@ -13,10 +13,12 @@ import torch
 from gemmtune.db.measurement import Measurement, Stage
 from gemmtune.kernels.core.errors import CompileError
 from gemmtune.kernels.core.keys import registry
+from gemmtune.kernels.core.keys.tunable import TunableKey
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.ops.tunable import loading
 from gemmtune.tuner.measure import timer, verification, workloads
 from gemmtune.tuner.measure.timer import Batch
 from gemmtune.tuner.measure.worker import Verdict
@@ -27,13 +29,20 @@ BUSY_BASELINE = 1.25  # A round whose baseline takes this many times its median 
 
 
 class LocalWorker:
-    def __init__(self, device: torch.device | None = None, key_types: Iterable[type[Key]] = ()) -> None:
-        """`key_types` are those that the parent process has registered."""
+    def __init__(
+        self,
+        device: torch.device | None = None,
+        key_types: Iterable[type[Key]] = (),
+        kernels: Iterable[loading.Origin | bytes] = (),
+    ) -> None:
+        """`key_types` and `kernels` are those that the parent process has registered and loaded."""
         for key_type in key_types:
             registry.register(key_type)
         device = devices.find_device(device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
+        for origin in kernels:
+            loading.find(origin)
         self.environment = devices.environment(device)
         self._device, self._timer = device, timer.for_device(device)
         self._pool = catalog.compile_pool()
@@ -51,6 +60,8 @@ class LocalWorker:
             if (name, key) not in self._builds:
                 build = catalog.instances(key)[name].compile
                 self._builds[name, key] = self._pool.submit(build, key, self.environment.device)
+        if m is not None and key.operation == TunableKey.operation:
+            self._load(key).random.compile_ahead(m, configs)
 
     def screen(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
         checks, batches = self._check_all(problem, configs, "screen")

@@ -35,6 +35,13 @@ def for_device(device: torch.device) -> Timer:
     return GraphTimer(device) if device.type == "cuda" else HostTimer()
 
 
+def cache_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return HostTimer.cache_bytes
+    # An MI300X reports its 4 MB of L2, and not the 256 MB behind it.
+    return 256 << 20 if torch.version.hip else int(torch.cuda.get_device_properties(device).L2_cache_size)
+
+
 def copies_needed(stopwatch: Timer, weight_bytes: int, calls: int) -> int:
     return min(calls, 1 + ceil_div(CACHES_BETWEEN_USES * stopwatch.cache_bytes, weight_bytes))
 
@@ -60,8 +67,7 @@ class GraphTimer:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        # An MI300X reports its 4 MB of L2, and not the 256 MB behind it.
-        self.cache_bytes = 256 << 20 if torch.version.hip else torch.cuda.get_device_properties(device).L2_cache_size
+        self.cache_bytes = cache_bytes(device)
         self._ballast = torch.ones(CACHES_BETWEEN_USES * self.cache_bytes // 4, device=device)
         self._pool = torch.cuda.graph_pool_handle()
         # All graphs share one pool, so memory stays flat. The pool lives only as long as some graph does.

@@ -6,11 +6,13 @@ import torch
 
 from gemmtune.kernels.core.errors import CompileError
 from gemmtune.kernels.core.keys.ck import CkKey
-from gemmtune.kernels.core.problem import Device, Problem
+from gemmtune.kernels.core.keys.tunable import TunableKey
+from gemmtune.kernels.core.problem import Device, Key, Problem
 from gemmtune.kernels.core.table import Entry, Row, Table
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
+from gemmtune.kernels.ops.tunable.declaration import DECLARATIONS
 from gemmtune.tuner.measure import workloads
 from gemmtune.tuner.measure.worker import Verdict
 from gemmtune.tuner.measure.workload import Call, Case, Workload
@@ -18,8 +20,12 @@ from gemmtune.tuner.measure.workload import Call, Case, Workload
 
 def served_entries(table: Table, device: Device) -> list[Entry]:
     """The entries that the dispatcher would use on this device."""
-    ours = (entry for entry in table if entry.key.op != CkKey.op)
+    ours = (entry for entry in table if _has_code(entry.key))
     return [entry for entry in ours if table.entries_for(entry.key, device)[:1] == [entry]]
+
+
+def _has_code(key: Key) -> bool:
+    return key.op != CkKey.op and (key.operation != TunableKey.operation or key.op in DECLARATIONS)
 
 
 def verify(table: Table, device: torch.device) -> Iterator[Verdict]:
@@ -61,7 +67,9 @@ def _fault(dispatcher: Dispatcher, row: Row, device: Device, exact: Workload, ra
 
 
 def is_repeatable(case: Case, call: Call, weights: torch.Tensor) -> bool:
-    """Whether three calls into one dirty output give equal bits."""
+    """Whether three calls into one dirty output give equal bits, where they must."""
+    if not case.is_deterministic:
+        return True
     call(weights)
     first = case.outputs()
     for _ in range(2):

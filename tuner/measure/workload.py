@@ -26,13 +26,26 @@ class Call(Protocol):
         """
 
 
+class Buffer(Protocol):
+    """Where a checked call leaves one of its outputs."""
+
+    @property
+    def out(self) -> torch.Tensor: ...
+
+    def wipe(self) -> None: ...
+
+    def error(self) -> float:
+        """The worst element's, as a share of its tolerance."""
+
+
 @dataclass(frozen=True)
 class Case:
     """Fresh inputs for one M."""
 
-    buffers: Sequence[GuardedOutput]
+    buffers: Sequence[Buffer]
     direct: Callable[[Config], Call]  # computes the outputs with one config
     served: Callable[[Dispatcher], Call]  # computes them on the path of the public function
+    is_deterministic: bool = True  # whether equal calls must give equal bits
 
     def outputs(self) -> torch.Tensor:
         """A copy of them all."""
@@ -54,6 +67,9 @@ class Workload(ABC):
 
     @abstractmethod
     def case(self, m: int) -> Case: ...
+
+    def compile_ahead(self, m: int, configs: Sequence[Config]) -> None:  # noqa: B027
+        """Starts the compiles that depend on a call's arguments, and returns at once."""
 
     def case_of(
         self,

@@ -20,6 +20,7 @@ from gemmtune.kernels.core.keys.ck import CkKey
 from gemmtune.kernels.core.validation import convert, inside
 from gemmtune.reports.outputs import checked_output
 from gemmtune.tuner.shapes import plan
+from gemmtune.tuner.shapes.operation import operation
 from gemmtune.tuner.shapes.request import Request
 from gemmtune.tuner.workers.supervisor import DEADLINE_S
 
@@ -80,6 +81,7 @@ class _Tune(msgspec.Struct):
     fused: bool = True
     m: list[int | str] = []
     op: str = "int4"
+    kernel: str | None = None
 
 
 def read(path: Path, db: Location | None = None) -> Job:
@@ -178,7 +180,8 @@ def _outputs(section: _Output, folder: Path, db: Location, inputs: Sequence[Path
 
 def _requests(values: Mapping[str, Any], folder: Path) -> list[Request]:
     """One for each combination of the values of the key's fields."""
-    op = _section({name: values[name] for name in values.keys() & _Tune.__struct_fields__}, _Tune).op
+    common = _section({name: values[name] for name in values.keys() & _Tune.__struct_fields__}, _Tune)
+    op = operation(common.op, common.kernel, folder)
     kinds = {name: kind for name, kind in registry.field_types(op).items() if name not in ("n", "k")}
     fields: list[Any] = [(name, list[kind], []) for name, kind in kinds.items()]  # type: ignore[valid-type]
     tune: Any = _section(values, msgspec.defstruct("_TuneKey", fields, bases=(_Tune,)))

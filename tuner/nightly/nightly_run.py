@@ -23,9 +23,13 @@ from gemmtune.tuner.workers.link import Link
 
 
 def links_for(job: Job) -> Sequence[Link]:
+    from gemmtune.tuner.measure import samples
     from gemmtune.tuner.workers import pool
 
-    return pool.ray_links(job.ray) if job.ray else pool.local_links(job.devices)
+    if job.ray:
+        return pool.ray_links(job.ray)
+    samples.try_declarations([cell.problem for cell in job.cells], job.devices)
+    return pool.local_links(job.devices)
 
 
 def steps(job: Job, links: Sequence[Link] = (), retry_failed: bool = False, force: bool = False) -> list[Step]:

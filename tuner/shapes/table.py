@@ -75,7 +75,7 @@ class _Layout:
     def _stated(self, cell: Mapping[str, str], op: str | None, batch: int) -> tuple[Stated, int]:
         """The key's fields, and its batch size."""
         if self.is_traffic:
-            fields = _recorded_fields(cell["fields"])
+            fields = _recorded_fields(cell["fields"], op)
             return fields, int(dict(fields).get("batch", 1))
         names = field_types(self._keys.op_for(batch, op)).keys() - {"n", "k", "batch"}
         stated = [
@@ -86,8 +86,8 @@ class _Layout:
 
 
 @functools.lru_cache(maxsize=1024)
-def _recorded_fields(text: str) -> Stated:
-    return tuple(map(parse_field, text.split()))
+def _recorded_fields(text: str, op: str | None) -> Stated:
+    return tuple(parse_field(each, op) for each in text.split())
 
 
 def _find_header(document: Document) -> tuple[int, str]:

@@ -12,6 +12,7 @@ from gemmtune.db.query import whole
 from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.kernels.core.table import Entry
 from gemmtune.tuner.search.strategy import Strategy
+from gemmtune.tuner.shapes.operation import Kernel, operation
 from gemmtune.tuner.shapes.presets import Shape
 from gemmtune.tuner.shapes.request import Request
 from gemmtune.tuner.tuning.tune_command import TuneCommand
@@ -33,6 +34,7 @@ def tune(
     fused: bool = True,
     m: Numbers | None = None,
     op: str = "int4",
+    kernel: Kernel | None = None,
     sampler: "str | BaseSampler" = "ranker",
     trials: int | None = None,
     exhaustive: bool = False,
@@ -50,8 +52,10 @@ def tune(
     """Tunes (N, K) shapes, stores the results in `db`, and exports all that it then holds to `output`.
 
     The arguments are the options of `gemmtune tune`, with `sources` for `--shapes`. `fields` are the key's: for int4,
-    `dtype`, `group_size` and `zero_points`. Returns the entry in force for each key and kind of device.
+    `dtype`, `group_size` and `zero_points`. `kernel` may also be the @tunable function itself. Returns the entry
+    in force for each key and kind of device.
     """
+    op = operation(op, kernel)
     request = Request(
         preset, _shapes(shapes), _listed(sources), _numbers("tp", tp), fused, _numbers("M", m), op, fields
     )

@@ -24,6 +24,7 @@ from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.reports import outputs
 from gemmtune.reports.exporters import export
+from gemmtune.tuner.measure.samples import try_declarations
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.shapes.plan import Cell
 from gemmtune.tuner.tuning.freshness import barring_rule, why_stale
@@ -94,6 +95,7 @@ class TuneCommand:
             raise InputError(f"the time budget must be more than 0 seconds, not {self.time_budget}")
         path = self.output and outputs.checked_output(self.output, self.db)
         links = pool.local_links(self.devices)
+        try_declarations([cell.problem for cell in self.cells], self.devices)
         devices = {link.environment.device for link in links}
         for device in devices:
             catalog.competitors(self.cells[0].problem.key, device, self.strategy.family)  # Refuses an unknown family.

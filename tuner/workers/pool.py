@@ -13,6 +13,7 @@ from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.kernels.core.keys.registry import KEY_TYPES
 from gemmtune.kernels.core.problem import Device, Environment
 from gemmtune.kernels.cuda import devices
+from gemmtune.kernels.ops.tunable.loading import ORIGINS
 from gemmtune.tuner.measure.local import LocalWorker
 from gemmtune.tuner.workers.link import Fault, Link, WorkerGone
 from gemmtune.tuner.workers.process_link import ProcessLink
@@ -37,8 +38,8 @@ def ray_links(address: str) -> Sequence[Link]:
 
 
 def worker_factory(device: torch.device | None = None) -> Callable[[], LocalWorker]:
-    """For another process, which knows only the package's own key types."""
-    return functools.partial(LocalWorker, device, key_types=tuple(KEY_TYPES.values()))
+    """For another process, which knows only the package's own key types and kernels."""
+    return functools.partial(LocalWorker, device, tuple(KEY_TYPES.values()), tuple(ORIGINS.values()))
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL
 from gemmtune.kernels.core.keys.grouped import GroupedKey
+from gemmtune.kernels.core.keys.vllm_moe import VllmMoeKey
 from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.kernels.formats.int8.format import Int8Key
 from gemmtune.kernels.models.quantization.config import NESTED, quantization_of
@@ -15,6 +16,7 @@ from gemmtune.kernels.models.quantization.scheme import HEAD, Scheme, exact_grou
 from gemmtune.tuner.shapes import cells
 from gemmtune.tuner.shapes.counted import CountedShape, KeyMaker, Stated
 from gemmtune.tuner.shapes.document import Document
+from gemmtune.tuner.shapes.model import experts
 from gemmtune.tuner.shapes.model.architectures import Linear, blocks
 from gemmtune.tuner.shapes.model.settings import Settings
 from gemmtune.tuner.shapes.model.sharding import shard
@@ -45,12 +47,14 @@ def read(document: Document, keys: KeyMaker, tps: Sequence[int], fused: bool) ->
         for name in NESTED:
             if levels[0].has(name):
                 levels.insert(0, levels[0].section(name))
+        dtypes = [each.get(name, str) for each in levels for name in ("dtype", "torch_dtype") if each.has(name)]
+        dtype = cells.dtype(dtypes[0]) if dtypes else ()
+        if keys.op == VllmMoeKey.op:
+            return experts.read(levels, document.folder, dtype, keys, tps)
         quantization = quantization_of(outer.values, document.folder)
         gemms = Counter(_gemms(levels, quantization.scheme_of if quantization else _all_but_the_head, fused))
         if not gemms:
             raise InputError("quantization_config leaves no layer of the language model quantised")
-        dtypes = [each.get(name, str) for each in levels for name in ("dtype", "torch_dtype") if each.has(name)]
-        dtype = cells.dtype(dtypes[0]) if dtypes else ()
         wanted = {gemm: count for gemm, count in gemms.items() if keys.op != GroupedKey.op or gemm[1][0].experts}
         shapes = [_shape(gemm, count, tp, dtype, keys) for tp in tps for gemm, count in wanted.items()]
     except InputError as error:

@@ -1,0 +1,1 @@
+"""`tunable`, which makes anyone's kernel an operation."""
