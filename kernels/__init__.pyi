@@ -1,6 +1,7 @@
 from .core.problem import Config as Config
 from .dispatch.dispatcher import load_table as load_table
 from .dispatch.warmup import warmup as warmup
+from .engines.transformers.pretrained import from_pretrained as from_pretrained
 from .formats.int4.packing import Int4Weight as Int4Weight
 from .formats.int4.packing import pack_int4 as pack_int4
 from .formats.int4.packing import quantize_int4 as quantize_int4

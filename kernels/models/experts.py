@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from gemmtune.kernels.core.keys.grouped import GroupedKey
 from gemmtune.kernels.models.layer import PackedLayer
 from gemmtune.kernels.ops.grouped.gemm import grouped_gemm
 
@@ -17,6 +18,10 @@ class StackedLinear(PackedLayer):
     """One projection of every expert, [E, N, K]."""
 
     top_k = 0  # The rows that one token gives it, where that is known.
+
+    @property
+    def key(self) -> GroupedKey:
+        return GroupedKey.of(self._weight.key, experts=len(self.packed))
 
     def forward(self, x: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
         """The rows of `x` are sorted by `experts`, and `counts` has each expert's number of them."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.problem import Key
 from gemmtune.kernels.formats.packed.packing import convert_scales
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
@@ -45,6 +46,11 @@ class PackedLayer(nn.Module):
         if self._weight.data is not self.packed:
             self._weight = replace(self._weight, data=self.packed)
         return self._weight
+
+    @property
+    def key(self) -> Key:
+        """Under which its calls are tuned."""
+        return self._weight.key
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense weight that this layer stands for."""

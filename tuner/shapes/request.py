@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import FieldValue
@@ -10,11 +11,15 @@ from gemmtune.tuner.shapes import plan, sources
 from gemmtune.tuner.shapes.counted import CountedShape
 from gemmtune.tuner.shapes.presets import DEMO_MS, Shape, as_shapes, keys_for, parse_ms
 
+if TYPE_CHECKING:
+    from torch import nn
+    from typing_extensions import TypeIs
+
 
 @dataclass(frozen=True)
 class Request:
     preset: str | None = None
-    shapes: Shape | str | Iterable[Shape | str] = ()
+    shapes: "Shape | str | Iterable[Shape | str] | nn.Module" = ()
     sources: Sequence[str | os.PathLike[str]] = ()
     tp: str | int | Iterable[int] | None = None
     fused: bool = True
@@ -26,6 +31,8 @@ class Request:
         """Reads the sources, and refuses any mistake."""
         if not self.sources and (self.tp is not None or not self.fused):
             raise InputError("tensor parallelism and unfused layers apply only to a model's config")
+        if is_model(self.shapes):
+            return self._model_cells(self.shapes)
         shapes, counted = as_shapes(self.shapes), list[CountedShape]()
         if self.preset is not None or shapes or not self.sources:
             counted += map(CountedShape, keys_for(shapes, self.preset, self.op, self.fields))
@@ -33,3 +40,29 @@ class Request:
             counted += sources.read(source, tp=self.tp, fused=self.fused, op=self.op, fields=self.fields)
         m = DEMO_MS if self.m is None and self.preset == "demo" else self.m
         return plan.cells(counted, None if m is None else parse_ms(m))
+
+    def devices(self) -> list[str]:
+        """Where a model's layers are. Other shapes are on no device."""
+        if not is_model(self.shapes):
+            return []
+        from gemmtune.tuner.shapes import loaded
+
+        return loaded.devices(self.shapes)
+
+    def _model_cells(self, model: "nn.Module") -> list[plan.Cell]:
+        """`m` counts tokens, each of which gives routed experts several rows."""
+        from gemmtune.tuner.shapes import loaded
+
+        others = {"preset": self.preset, "sources": self.sources or None, "op": None if self.op == "int4" else self.op}
+        if given := [name for name, value in (others | dict(self.fields)).items() if value is not None]:
+            raise InputError(f"a model's layers say what to tune; leave out {given[0]}")
+        tokens = [] if self.m is None else parse_ms(self.m)
+        return [
+            cell
+            for shape in loaded.read(model)
+            for cell in plan.cells([shape], [m * (shape.top_k or 1) for m in tokens] or None)
+        ]
+
+
+def is_model(shapes: object) -> "TypeIs[nn.Module]":
+    return hasattr(shapes, "named_modules")

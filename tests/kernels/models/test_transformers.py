@@ -3,17 +3,18 @@
 import copy
 import runpy
 import sys
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_model, save_model
 
-from gemmtune.kernels import load_checkpoint, swap_linears
+from gemmtune.kernels import from_pretrained, load_checkpoint, swap_linears
 from gemmtune.kernels.cuda.devices import describe
 from gemmtune.kernels.dispatch import dispatcher
 from gemmtune.tuner.shapes import sources
-from tests.kernels.models.writers import SETTINGS, quantise, save
+from tests.kernels.models.writers import COMPRESSED_WEIGHTS, SETTINGS, quantise, save
 from tests.samples import ROOT
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,18 +55,38 @@ def swap_beside_dense(model):
     return dense
 
 
-def test_a_real_models_logits_match_those_of_its_dequantised_weights(transformers):
+def save_compressed(model, folder, group_size):
+    """Has compressed-tensors round the model, with zero points, and write it."""
+    library = pytest.importorskip("compressed_tensors")
+    group = {"targets": ["Linear"], "weights": COMPRESSED_WEIGHTS | {"group_size": group_size}}
+    config = library.QuantizationConfig(config_groups={"all": group}, ignore=["lm_head"])
+    library.quantization.apply_quantization_config(model, config)
+    for layer in model.modules():
+        if scheme := getattr(layer, "quantization_scheme", None):
+            low, high = layer.weight.data.unflatten(1, (-1, group_size)).aminmax(dim=2)
+            scales, zeros = library.quantization.utils.calculate_qparams(low, high, scheme.weights)
+            layer.weight_scale.data.copy_(scales)
+            layer.weight_zero_point.data.copy_(zeros)
+    compressor = library.ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+@pytest.mark.slow
+def test_a_real_model_that_compressed_tensors_quantised_has_that_librarys_perplexity(transformers, tmp_path):
     try:  # Without a network, from_pretrained would retry for most of a minute.
         folder = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)
     except OSError:
         pytest.skip(f"cannot download {REAL_MODEL}")
-    tokens = tokenizer("The capital of France is", return_tensors="pt")["input_ids"]
-    dense = swap_beside_dense(model)
-    found, expected = logits(model, tokens), logits(dense, tokens)
-    assert_close(found, expected)
-    assert found[0, -1].argmax() == expected[0, -1].argmax()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    save_compressed(transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path, 32)
+    ours, theirs = from_pretrained(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    perplexity = runpy.run_path(ROOT / "examples" / "perplexity.py")["perplexity"]
+    tokens = tokenizer(topics["while"] + topics["for"])["input_ids"][:256]
+    assert perplexity(ours, tokens) == pytest.approx(perplexity(theirs, tokens), rel=0.01)
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    assert "Paris" in tokenizer.decode(ours.generate(**prompt, max_new_tokens=2, do_sample=False)[0])
 
 
 def test_a_swapped_model_matches_its_dequantised_weights_and_survives_saving(build, tmp_path, device):
@@ -96,18 +117,7 @@ def test_a_checkpoint_runs_with_the_keys_that_its_config_tunes(build, kind, form
 
 
 def test_a_checkpoint_that_compressed_tensors_wrote_gives_its_logits(build, tmp_path):
-    library = pytest.importorskip("compressed_tensors")
-    settings = {name: SETTINGS["compressed-tensors"][name] for name in ("config_groups", "ignore")}
-    library.quantization.apply_quantization_config(theirs := build(), library.QuantizationConfig(**settings))
-    for name, parameter in theirs.named_parameters():
-        if name.endswith("weight_scale"):
-            parameter.data.uniform_(0.005, 0.01)
-        elif name.endswith("weight_zero_point"):
-            parameter.data.random_(-2, 3)
-    compressor = library.ModelCompressor.from_pretrained_model(theirs, quantization_format="pack-quantized")
-    compressor.compress_model(theirs)
-    theirs.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
+    save_compressed(theirs := build(), tmp_path, 32)
     ours = build(device="meta")
     assert len(load_checkpoint(ours, tmp_path)) == 14
     assert_close(logits(ours), logits(theirs))
