@@ -13,7 +13,7 @@ def read(model: nn.Module) -> list[CountedShape]:
 
 
 def devices(model: nn.Module) -> list[str]:
-    return list(dict.fromkeys(str(each.packed.device) for each in _layers(model).values()))
+    return list(dict.fromkeys(str(each.packed.device) for each in _layers(model).values() if not each.packed.is_meta))
 
 
 def _layers(model: nn.Module) -> dict[str, PackedLayer]:

@@ -31,7 +31,7 @@ class Request:
         """Reads the sources, and refuses any mistake."""
         if not self.sources and (self.tp is not None or not self.fused):
             raise InputError("tensor parallelism and unfused layers apply only to a model's config")
-        if is_model(self.shapes):
+        if _is_model(self.shapes):
             return self._model_cells(self.shapes)
         shapes, counted = as_shapes(self.shapes), list[CountedShape]()
         if self.preset is not None or shapes or not self.sources:
@@ -43,7 +43,7 @@ class Request:
 
     def devices(self) -> list[str]:
         """Where a model's layers are. Other shapes are on no device."""
-        if not is_model(self.shapes):
+        if not _is_model(self.shapes):
             return []
         from gemmtune.tuner.shapes import loaded
 
@@ -64,5 +64,5 @@ class Request:
         ]
 
 
-def is_model(shapes: object) -> "TypeIs[nn.Module]":
+def _is_model(shapes: object) -> "TypeIs[nn.Module]":
     return hasattr(shapes, "named_modules")

@@ -26,7 +26,7 @@ Source = str | os.PathLike[str]
 
 
 def tune(
-    shapes: str | Shape | Iterable[Shape | str] = (),
+    shapes: str | Shape | Iterable[Shape | str] | torch.nn.Module = (),
     *,
     preset: str | None = None,
     sources: Source | Iterable[Source] = (),
@@ -49,19 +49,19 @@ def tune(
     storage: "str | BaseStorage | None" = None,
     **fields: Any,
 ) -> list[Entry]:
-    """Tunes (N, K) shapes, stores the results in `db`, and exports all that it then holds to `output`.
+    """Tunes (N, K) shapes or a model's packed layers into `db`, and exports all that it then holds to `output`.
 
     The arguments are the options of `gemmtune tune`, with `sources` for `--shapes`. `fields` are the key's: for int4,
     `dtype`, `group_size` and `zero_points`. `kernel` may also be the @tunable function itself. Returns the entry
     in force for each key and kind of device.
     """
     op = operation(op, kernel)
-    request = Request(
-        preset, _shapes(shapes), _listed(sources), _numbers("tp", tp), fused, _numbers("M", m), op, fields
-    )
+    named = shapes if isinstance(shapes, torch.nn.Module) else _shapes(shapes)
+    request = Request(preset, named, _listed(sources), _numbers("tp", tp), fused, _numbers("M", m), op, fields)
     budget = Strategy.budget(None if trials is None else whole("trials", trials), exhaustive)
     strategy = Strategy(sampler, budget, family, storage=storage)
-    devices = [each if isinstance(each, str | torch.device) else f"cuda:{each}" for each in _listed(device)]
+    places = _listed(device) or request.devices()
+    devices = [each if isinstance(each, str | torch.device) else f"cuda:{each}" for each in places]
     path = None if output is None else Path(output)
     outcome = TuneCommand(request.cells(), strategy, time_budget, retry_failed, devices, db, path, force).execute(
         progress

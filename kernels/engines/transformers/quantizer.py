@@ -60,7 +60,7 @@ class Quantizer(HfQuantizer):
                 raise InputError(f"{name} is {list(found)} here but {list(shape)} in the model; check its config")
         for slot in self.slots.values():
             fill(model, slot, self.layer(model, slot))
-        self.remove_quantization_config(model)
+        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         mark_packed(model)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:

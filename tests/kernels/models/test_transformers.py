@@ -81,12 +81,14 @@ def test_a_real_model_that_compressed_tensors_quantised_has_that_librarys_perple
         pytest.skip(f"cannot download {REAL_MODEL}")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     save_compressed(transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path, 32)
-    ours, theirs = from_pretrained(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    # On so short a text, bf16's own rounding moves either figure by half a percent.
+    ours = from_pretrained(tmp_path, dtype=torch.float16)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     perplexity = runpy.run_path(ROOT / "examples" / "perplexity.py")["perplexity"]
     tokens = tokenizer(topics["while"] + topics["for"])["input_ids"][:256]
     assert perplexity(ours, tokens) == pytest.approx(perplexity(theirs, tokens), rel=0.01)
     prompt = tokenizer("The capital of France is", return_tensors="pt")
-    assert "Paris" in tokenizer.decode(ours.generate(**prompt, max_new_tokens=2, do_sample=False)[0])
+    assert torch.equal(*(each.generate(**prompt, max_new_tokens=2, do_sample=False) for each in (ours, theirs)))
 
 
 def test_a_swapped_model_matches_its_dequantised_weights_and_survives_saving(build, tmp_path, device):

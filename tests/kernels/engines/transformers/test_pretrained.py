@@ -10,7 +10,8 @@ from gemmtune.kernels.engines.transformers.rounding import Rounding
 from gemmtune.kernels.models.layer import PackedLayer
 from gemmtune.kernels.models.slots import slots
 from gemmtune.tuner.shapes import loaded, sources
-from tests.kernels.engines.transformers.conftest import edit_config, edit_tensors, logits
+from gemmtune.tuner.shapes.request import Request
+from tests.kernels.engines.transformers.conftest import TEXT, edit_config, edit_tensors, logits
 
 DOWN = "model.layers.0.mlp.down_proj"
 CHECKPOINTS = [
@@ -106,6 +107,27 @@ def test_one_dense_weight_is_held_at_a_time(dense, monkeypatch):
     monkeypatch.setattr(Rounding, "round", watched)
     from_pretrained(dense("mixtral", torch.float32), quantize="int4")  # The cast copies each out of the mapped file.
     assert alive == [1] * 12
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("placement", [{"device": "cuda"}, {"device_map": "cuda"}])
+def test_a_gpu_never_holds_the_dense_model(transformers, placement, tmp_path):
+    config = transformers.LlamaConfig(**TEXT | {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8})
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).save_pretrained(tmp_path)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model = from_pretrained(tmp_path, quantize="int4", **placement)
+    assert torch.cuda.max_memory_allocated() - before < (tmp_path / "model.safetensors").stat().st_size / 2
+    assert_close(logits(model), logits(model.cpu()))
+
+
+def test_the_problems_to_tune_are_those_that_the_model_calls(dense, tmp_path, monkeypatch):
+    model = from_pretrained(dense("mixtral"), quantize="int4", zero_points=True, dtype="bfloat16")
+    monkeypatch.setenv("GEMMTUNE_RECORD", str(tmp_path / "traffic.csv"))
+    logits(model)
+    called = {(each.key, each.m) for each in sources.read(tmp_path / "traffic.csv")}
+    assert {(each.problem.key, each.problem.m) for each in Request(shapes=model, m=8).cells()} == called
+    assert {(key.op, m) for key, m in called} == {("int4", 8), ("grouped", 16)}
 
 
 def test_the_options_reach_each_layer_and_a_group_shrinks_to_fit_k(dense):
