@@ -24,6 +24,8 @@ LOCK_WAIT_S = 60
 # Writers queue for one lock as they begin, so that a look-up and the insert after it cannot race with another's.
 _BEGIN_WRITING = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "SELECT pg_advisory_xact_lock(hashtext('gemmtune'))"}
 _BEGIN_READING = {"sqlite": "BEGIN", "postgresql": "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"}
+_MAY_ALTER = """SELECT pg_has_role(relowner, 'USAGE') AND NOT current_setting('transaction_read_only')::boolean
+FROM pg_class WHERE oid = 'selections'::regclass"""
 
 
 class EmptyDatabaseError(InputError):
@@ -58,7 +60,7 @@ def sqlite_file(location: Location) -> Path | None:
 class Database:
     """Only `create` may bring one into being. Its password appears in no message.
 
-    A file of an older schema that cannot be written, or that is opened without `upgrade`, is read through a copy.
+    One of an older schema that cannot be written, or that is opened without `upgrade`, is read through a copy.
     """
 
     def __init__(self, location: Location, create: bool = False, upgrade: bool = True) -> None:
@@ -81,18 +83,23 @@ class Database:
             raise InputError(f"{self.name} has schema {revision}, newer than this gemmtune reads; upgrade it")
         if revision == schema.REVISION:
             return
-        if path and revision and not (upgrade and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
-            self._copy = _copy_of(path, path.stat().st_mtime_ns, path.stat().st_size)
+        if revision and not (upgrade and self._may_alter(path)):
+            self._copy = (
+                _copy_of_file(self._engine, revision, path.stat().st_mtime_ns)
+                if path
+                else _Copy(self._engine, revision)
+            )
             self._engine = Database(self._copy.path)._engine
         else:
-            self._migrate()
+            with self.writing() as connection:
+                migrate(connection)
 
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
         return self._transaction(_BEGIN_READING.get(self._engine.name))
 
     def writing(self) -> contextlib.AbstractContextManager[sa.Connection]:
         if self._copy:
-            raise InputError(f"cannot use the database {self.name}: it or its folder cannot be written")
+            raise InputError(f"cannot use the database {self.name}: its schema is older, and it cannot be written")
         return self._transaction(_BEGIN_WRITING.get(self._engine.name))
 
     @contextlib.contextmanager
@@ -116,33 +123,53 @@ class Database:
             raise EmptyDatabaseError(f"the database {self.name} is empty; `gemmtune tune` fills it")
         return None
 
-    def _migrate(self) -> None:
-        from alembic import command, config  # Slow to import, and seldom needed.
+    def _may_alter(self, path: Path | None) -> bool:
+        if path:
+            return os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+        with self.reading() as connection:
+            return self._engine.name != "postgresql" or bool(connection.exec_driver_sql(_MAY_ALTER).scalar())
 
-        settings = config.Config()
-        settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-        with self.writing() as connection:
-            settings.attributes["connection"] = connection
-            command.upgrade(settings, "head")
+
+def migrate(connection: sa.Connection, revision: str = "head") -> None:
+    from alembic import command, config  # Slow to import, and seldom needed.
+
+    settings = config.Config(attributes={"connection": connection})
+    settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    command.upgrade(settings, revision)
 
 
 class _Copy:
-    """Of an SQLite file, in a temporary folder that goes when nothing refers to it."""
+    """An SQLite file in a temporary folder, which goes when nothing refers to it."""
 
-    def __init__(self, source: Path) -> None:
+    def __init__(self, source: sa.Engine, revision: str) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="gemmtune-"), "copy.db")
         weakref.finalize(self, shutil.rmtree, self.path.parent, ignore_errors=True)
+        target = _engine(sa.URL.create("sqlite", database=str(self.path)))
         try:
-            original = contextlib.closing(sqlite3.connect(source, LOCK_WAIT_S))
-            with original as reader, contextlib.closing(sqlite3.connect(self.path)) as writer:
-                reader.backup(writer)
-        except sqlite3.Error as error:
-            raise InputError(f"cannot copy {source} to {self.path.parent} to read its older schema: {error}") from None
+            with source.begin() as reader, target.begin() as writer:
+                if source.name == "sqlite":
+                    reader.connection.backup(writer.connection.dbapi_connection)
+                else:
+                    _copy_tables(reader, writer, revision)
+        except (sqlite3.Error, sa.exc.DBAPIError) as error:
+            cause = getattr(error, "orig", error)
+            raise InputError(f"cannot copy a database of schema {revision} to {self.path.parent}: {cause}") from None
+
+
+def _copy_tables(reader: sa.Connection, writer: sa.Connection, revision: str) -> None:
+    reader.exec_driver_sql(_BEGIN_READING.get(reader.engine.name, "SELECT 1"))
+    writer.exec_driver_sql("BEGIN")
+    migrate(writer, revision)
+    (tables := sa.MetaData()).reflect(writer, only=lambda name, _: name != schema.VERSION_TABLE)
+    for table in tables.sorted_tables:
+        for batch in reader.execute(sa.select(table).execution_options(yield_per=10_000)).mappings().partitions():
+            writer.execute(table.insert(), list(map(dict, batch)))
 
 
 @functools.lru_cache(maxsize=2)
-def _copy_of(path: Path, *version: int) -> _Copy:
-    return _Copy(path)
+def _copy_of_file(source: sa.Engine, revision: str, modified: int) -> _Copy:
+    """One copy serves for as long as the file stays the same."""
+    return _Copy(source, revision)
 
 
 def _parse(location: Location) -> sa.URL:
@@ -167,8 +194,8 @@ def _engine(url: sa.URL) -> sa.Engine:
 
 
 def existing(location: Location) -> Database | None:
-    """None if no run has written to it."""
+    """For reading only, so that a dry run changes nothing. None if no run has written to it."""
     try:
-        return Database(location)
+        return Database(location, upgrade=False)
     except (FileNotFoundError, EmptyDatabaseError):
         return None

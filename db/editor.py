@@ -4,7 +4,7 @@ import functools
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 import msgspec
@@ -21,6 +21,14 @@ from gemmtune.kernels.core.table import Entry, Row
 
 def now() -> datetime:
     return datetime.now(UTC).replace(tzinfo=None)
+
+
+def _next_time(connection: sa.Connection) -> datetime:
+    """History is ordered by time, which must not run backwards when writers' clocks differ."""
+    decided = sa.select(schema.decisions.c.decided_at).where(decisions.IS_OWN).order_by(schema.decisions.c.id.desc())
+    ruled = connection.execute(sa.select(*map(sa.func.max, schema.rules.c["since", "until"]))).one()
+    earlier = filter(None, [connection.scalar(decided.limit(1)), *ruled])
+    return max([now(), *(each + timedelta(microseconds=1) for each in earlier)])
 
 
 def with_rules(connection: sa.Connection, entry: Entry | None, rules: Rules) -> Entry | None:
@@ -52,7 +60,7 @@ class Editor:
     """One transaction, which holds the database's write lock."""
 
     def __init__(self, connection: sa.Connection, run_id: Callable[[], int], changes: Changes) -> None:
-        self.connection, self.changes, self.at = connection, changes, now()
+        self.connection, self.changes, self.at = connection, changes, _next_time(connection)
         self.run_id = functools.cache(run_id)  # A run that changes nothing leaves no trace.
         self.rules = Rules.read(connection)
         self._entries: dict[int, Entry] = {}
@@ -87,7 +95,15 @@ class Editor:
             is_old = superseded and row.is_like(superseded.row(row.m_min)) and superseded.environment == new.environment
             return bool(is_substitute or is_old) or rules.holds_off(row, new.environment)
 
-        return merge_rows(old, base, new, RecordedTimes(self.connection, old, new, is_later).beats, is_barred, is_later)
+        def beats(was: Row, row: Row) -> bool:
+            """A row without a time is a default, which any measured one beats, unless a user imported it."""
+            if was.timing:
+                return times.beats(was, row)
+            imported = self._last_import(new.place)
+            return not imported or imported.row(was.m_min).config != was.config or times.beat_in_a_race(was, row)
+
+        times = RecordedTimes(self.connection, old, new, is_later)
+        return merge_rows(old, base, new, beats, is_barred, is_later)
 
     def choose(self, place: Place, chosen: Entry | None, proposal_id: int | None = None) -> None:
         self.put(place, State(chosen, with_rules(self.connection, chosen, self.rules)), proposal_id)
@@ -131,6 +147,10 @@ class Editor:
         for place, decision in decisions.standing(self.connection).items() if changed.stored else ():
             if place not in done and changed.on(*place).stored:
                 self.choose(place, self.entry(decision.chosen_id))
+
+    def _last_import(self, place: Place) -> Entry | None:
+        found = decisions.standing(self.connection, decisions.about(*place), schema.runs.c.command == "import")
+        return self.state_after(found.get(place)).chosen
 
     def _log(
         self, place: Place, state: State, verdict: Verdict, reasons: Sequence[str], proposal_id: int | None

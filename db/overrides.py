@@ -147,6 +147,9 @@ def _restore_rules(editor: Editor, then: Rules, targets: dict[Place, State], oth
     """Only as far as the rows need it, and never a rule that reaches beyond the selected entries."""
     beyond = {each.id for place in others for each in [*then.on(*place), *editor.rules.on(*place)]}
     for place, (chosen, in_force) in targets.items():
+        pins = editor.rules.on(*place).of_kind(Pin)
+        if [each.rule for each in pins] != [each.rule for each in then.on(*place).of_kind(Pin)]:
+            editor.lift(pins)  # Those that stay are set again, since a later pin covers an earlier one.
         for each in then.on(*place).of_kind(Pin, Deny, Forget):
             if each.id not in beyond and (isinstance(each.rule, Pin) or _alters(editor, each, chosen)):
                 editor.add_rule(each.rule)

@@ -31,7 +31,7 @@ def merge_rows(
         elif began and was.is_like(began):  # The new row was raced against this very one.
             takes_over = True
         else:
-            takes_over = beats(was, now) if was.timing and now.timing else now.timing is not None
+            takes_over = now.timing is not None and beats(was, now)
         parts.append((now, new) if takes_over else (was, old))
     sides = [side for row, side in parts if row.timing] or [side for _, side in parts]
     later, earlier = (new, old) if new_is_later else (old, new)
@@ -57,14 +57,24 @@ class RecordedTimes:
         ratio = statistics.geometric_mean(ratios)
         return ratio < 1 or (ratio == 1 and self.new_is_later)
 
+    def beat_in_a_race(self, old: Row, new: Row) -> bool:
+        """For an old row that has no time of its own."""
+        met = [race.results for race in self._races[1] if _serves(new, race.m) and old.config in race.results]
+        ratios = [each[new.config].over(each[old.config]) for each in met if new.config in each]
+        return bool(ratios) and statistics.geometric_mean(ratios) <= 1
+
     @functools.cached_property
     def _races(self) -> list[list[races.RecordedRace]]:
         return [races.read(self.connection, entry.environment, entry.key) for entry in (self.old, self.new)]
 
 
 def _results(row: Row, recorded: list[races.RecordedRace]) -> dict[int, Result]:
-    """Up to the end of the row's last bucket, since that is where a bucket is tuned."""
     found = races.latest(recorded, row.config)
     if (at := row.timing) and at.time_us > 0:
         found[at.measured_m] = Result(row.config, row.source, at.time_us, at.anchor_us)
-    return {m: each for m, each in found.items() if row.m_min <= m <= bucket_above(row.m_max or MAX_M)}
+    return {m: each for m, each in found.items() if _serves(row, m)}
+
+
+def _serves(row: Row, m: int) -> bool:
+    """Up to the end of the row's last bucket, since that is where a bucket is tuned."""
+    return row.m_min <= m <= bucket_above(row.m_max or MAX_M)

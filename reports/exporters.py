@@ -48,8 +48,7 @@ def export(
     header. `force` lets rows be dropped from an `output` that came from elsewhere. `table` and the selectors are
     `best_config`'s.
     """
-    suffix = Path(output or "").suffix[1:].lower()
-    name = format or (suffix if suffix in FORMATS else "cpp" if suffix in _HEADER_SUFFIXES else "json")
+    name = format or format_of(Path(output or ""))
     if name not in FORMATS:
         raise InputError(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
     if namespace is not None and name not in _WITH_NAMESPACE:
@@ -66,6 +65,11 @@ def export(
             check_nothing_lost(path, selected if name == "json" else Table(), Database(db) if table is None else None)
         write_atomically(path, content.encode())
     return content
+
+
+def format_of(path: Path) -> str:
+    suffix = path.suffix[1:].lower()
+    return suffix if suffix in FORMATS else "cpp" if suffix in _HEADER_SUFFIXES else "json"
 
 
 def _write_folder(folder: Path, files: Files, db: Location) -> str:

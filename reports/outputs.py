@@ -1,6 +1,7 @@
 """Keeps a command from replacing a file that holds the only copy of something."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.reports import history
 
 SQLITE_HEADER = b"SQLite format 3\0"
+_FORMAT_FIELD = re.compile(rf'"format"\s*:\s*"{table_file.FORMAT}"'.encode())
 ANY_M = 0  # stands for an entry that has no measured row
 
 
@@ -37,9 +39,14 @@ def checked_output(output: str | os.PathLike[str], db: Location) -> Path:
     return path
 
 
+def is_table(path: Path) -> bool:
+    """Also one that is damaged."""
+    return bool(_FORMAT_FIELD.search(_start(path).replace(b"\0", b"")))  # UTF-16 has the zeros.
+
+
 def table_in(path: Path, force: bool = False) -> Table:
     """Empty if the file is missing or no table. One that cannot be read whole is refused, since rows would be lost."""
-    if f'"{table_file.FORMAT}"'.encode() not in _start(path).replace(b"\0", b""):  # UTF-16 has the zeros.
+    if not is_table(path):
         return Table()
     try:
         table, unknown_ops = table_file.read_known(path)

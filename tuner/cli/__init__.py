@@ -41,7 +41,7 @@ def _print_version(is_wanted: bool) -> None:
     if is_wanted:
         from importlib import metadata
 
-        print("gemmtune", metadata.version("gemmtune"))
+        print("gemmtune", next((each.version for each in metadata.distributions(name="gemmtune")), "(not installed)"))
         raise typer.Exit
 
 

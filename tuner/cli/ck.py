@@ -17,7 +17,7 @@ from gemmtune.tuner.cli import options
 from gemmtune.tuner.cli.shapes import Tp, Unfused
 from gemmtune.tuner.tuning.progress import tracked
 
-app = Typer(name="ck", help="Tune Composable Kernel's int4 GEMM on an AMD GPU, with ckProfiler.", rich_markup_mode=None)
+app = Typer(name="ck", help="Tune Composable Kernel's int4 GEMM on an AMD GPU.", rich_markup_mode=None)
 
 Sources = Annotated[
     list[str] | None,

@@ -18,7 +18,7 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys import registry
 from gemmtune.kernels.core.keys.ck import CkKey
 from gemmtune.kernels.core.validation import convert, inside
-from gemmtune.reports.outputs import checked_output
+from gemmtune.reports.outputs import checked_output, is_table
 from gemmtune.tuner.shapes import plan
 from gemmtune.tuner.shapes.operation import operation
 from gemmtune.tuner.shapes.request import Request
@@ -175,6 +175,8 @@ def _outputs(section: _Output, folder: Path, db: Location, inputs: Sequence[Path
     read = {(each / "config.json" if each.is_dir() else each).resolve() for each in inputs}
     for name in (name for name, path in paths.items() if path.resolve() in read):
         raise InputError(f"{name} would overwrite {paths[name]}, which the job reads")
+    for name in (name for name, path in paths.items() if name != "table" and is_table(path)):
+        raise InputError(f"{name} would overwrite the table {paths[name]}")
     return Outputs(paths["table"], paths["summary"], paths.get("csv"), paths.get("report"))
 
 

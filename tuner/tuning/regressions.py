@@ -1,5 +1,6 @@
 """Finds where new rows are slower than those that they would replace. Nothing here rests on one race."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,24 +29,23 @@ class Regression:
         return f"{self.problem}: {self.config} is {self.slowdown:.0%} slower than {self.against}"
 
 
-def regressions(new: Entry, worker: Worker, database: Database, tolerance: float = TOLERANCE) -> Iterator[Regression]:
+def regressions(new: Entry, worker: Worker, database: Database, tolerance: float = TOLERANCE) -> list[Regression]:
     """At each M where a chosen row was measured, but for those under a pin. The same one must show in two races."""
     published, rules = store.basis(database, new.environment, new.key).entry, store.rules(database).on(*new.place)
     if published is None or published.device != new.device:
-        return
-    recorded = _recorded(database, published)
-    for row in published.rows:
-        if row.timing and not rules.pin(m := row.timing.measured_m):
-            contest = (
-                Problem(new.key, m),
-                new.row(m).config,
-                row.config,
-                _references(row, recorded),
-                worker,
-                tolerance,
-            )
-            if first := {each.against for each in _race(*contest)}:
-                yield from [each for each in _race(*contest) if each.against in first][:1]
+        return []
+    recorded, found, is_certain = _recorded(database, published), list[Regression](), False
+    rows = {row.timing.measured_m: row for row in published.rows if row.timing and not rules.pin(row.timing.measured_m)}
+    for m, row in rows.items():
+        then = _references(row, recorded)
+        race = functools.partial(_race, Problem(new.key, m), new.row(m).config, row.config, then, worker, tolerance)
+        if (first := {each.against for each in race()}) and (
+            again := [each for each in race() if each.against in first]
+        ):
+            found.append(again[0])
+            is_certain = again[0].against != _LAST_ACCEPTED or len(_results(row, recorded)) != 1
+    # If a row that was raced only once is the only slow one of several, that race is likelier to have been lucky.
+    return [] if len(found) == 1 and len(rows) > 1 and not is_certain else found
 
 
 def race_again(entry: Entry, worker: Worker, database: Database) -> None:

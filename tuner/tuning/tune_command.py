@@ -23,7 +23,7 @@ from gemmtune.kernels.core.problem import Environment, Key, Problem
 from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.reports import outputs
-from gemmtune.reports.exporters import export
+from gemmtune.reports.exporters import export, format_of
 from gemmtune.tuner.measure.samples import try_declarations
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.shapes.plan import Cell
@@ -85,7 +85,8 @@ class TuneCommand:
         places = [(key, each.device) for each, key in tuning.entries] + [(step.key, step.device) for step in skipped]
         entries = [in_force[place] for place in dict.fromkeys(places) if place in in_force]
         if self.output is not None and entries:
-            export(self.output, self.db, force=self.force)
+            while export(self.output, self.db, force=self.force) != export(db=self.db, format=format_of(self.output)):
+                pass  # Another process has put rows in force meanwhile, and its file may have been replaced by ours.
         found = [each for own in tuning.held_back.values() for each in own]
         return Outcome(run.uuid, entries, found, skipped, list(dict.fromkeys(tuning.errors)))
 

@@ -26,12 +26,13 @@ from gemmtune.tuner.shapes.plan import Task
 from gemmtune.tuner.tuning.freshness import why_stale
 from gemmtune.tuner.tuning.key_tuner import KeyTuner
 from gemmtune.tuner.tuning.progress import Progress
-from gemmtune.tuner.tuning.regressions import Regression, regressions
+from gemmtune.tuner.tuning.regressions import Regression, race_again, regressions
 from gemmtune.tuner.workers.link import WorkerGone
 from gemmtune.tuner.workers.recording import RecordingWorker
 from gemmtune.tuner.workers.supervisor import Supervisor
 
 log = logging.getLogger("gemmtune")
+FEW_MS = 8  # With more, the rows vouch for each other at the next gate, and a second race is not worth its time.
 Tiers = Sequence[Sequence[Task]]
 
 
@@ -126,7 +127,10 @@ class TuningRun:
             try:
                 entry = tuner.tune(key, task.ms, basis.entry, seconds, report)
                 is_gated = self.accepts and basis.entry and _is_stale(basis.entry, environment)
-                slowdowns = list(regressions(entry, worker, database)) if is_gated else []
+                slowdowns = regressions(entry, worker, database) if is_gated else []
+                if self.accepts and len(task.ms) <= FEW_MS:
+                    worker.save()
+                    race_again(entry, worker, database)
             finally:
                 worker.save()
             selection = self.run.propose(entry, basis)

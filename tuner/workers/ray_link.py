@@ -1,6 +1,8 @@
 """Links to Ray actors, one for each GPU of a cluster."""
 
+import contextlib
 import functools
+import re
 import signal
 import socket
 import threading
@@ -21,10 +23,14 @@ CONNECT_DEADLINE_S = 30
 def connect(address: str, make_worker: Callable[[], Worker]) -> list["RayLink"]:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        _knock(address)
-        ray.init(address, ignore_reinit_error=True, logging_level="error", log_to_driver=False)
+        _check_listening(address)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from None
+    try:
+        if not ray.is_initialized():
+            ray.init(address, logging_level="error", log_to_driver=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot join the Ray cluster at {address}: {_cause(address, error)}") from None
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray installs its own, with another exit status.
     nodes = [node for node in ray.nodes() if node["Alive"]]
@@ -36,7 +42,16 @@ def connect(address: str, make_worker: Callable[[], Worker]) -> list["RayLink"]:
     return links
 
 
-def _knock(address: str) -> None:
+def _cause(address: str, error: Exception) -> str:
+    said = " ".join(f"{error} {error.__cause__ or ''}".split())
+    if mismatch := re.search("Version mismatch: (.*)", said):
+        return f"{mismatch[1]}; install the cluster's versions here"
+    if "://" not in address:
+        return f"{said}. HOST:PORT works only on a node of the cluster; from elsewhere use ray://HOST:10001"
+    return said
+
+
+def _check_listening(address: str) -> None:
     """Ray itself goes on trying a port where nobody listens for many minutes."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     if parts.hostname and parts.port:
@@ -61,7 +76,9 @@ class RayLink:
 
     def start(self) -> None:
         if self._actor is None:
-            self._actor, self._is_ready = self._new_actor(), False
+            self._is_ready = False
+            with contextlib.suppress(ConnectionError):  # Ray Client's. The next call then finds no worker.
+                self._actor = self._new_actor()
 
     def call(self, method: str, arguments: tuple[object, ...], deadline_s: float) -> Any:
         self.start()
@@ -73,7 +90,8 @@ class RayLink:
     def stop(self) -> None:
         actor, self._actor = self._actor, None
         if actor is not None:
-            ray.kill(actor)
+            with contextlib.suppress(ConnectionError):
+                ray.kill(actor)
 
     def _exchange(self, method: str, arguments: tuple[object, ...], deadline_s: float) -> Any:
         if (actor := self._actor) is None:
@@ -84,5 +102,5 @@ class RayLink:
             raise Fault(f"the worker hung for {deadline_s:.0f} s") from None
         except ray.exceptions.OutOfMemoryError:
             raise DeviceBusy("Ray killed the worker, since its node is out of memory") from None
-        except ray.exceptions.RayError as error:
+        except (ray.exceptions.RayError, ConnectionError) as error:
             raise Fault(f"the worker died: {type(error).__name__}") from None

@@ -12,12 +12,14 @@ from gemmtune.db.connection import Database
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.tuner.workers import pool
 from gemmtune.tuner.workers.process_link import ProcessLink
-from tests.db.conftest import PASSWORD, postgresql, postgresql_server  # noqa: F401
+from tests.db.conftest import PASSWORD
 from tests.samples import ROOT
 from tests.tuner.nightly.conftest import JOB
 from tests.tuner.scripted import InlineLink
 from tests.tuner.workers.test_supervisor import wait_until
 
+NODE = {"num_cpus": 0, "num_gpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
+HEAD = NODE | {"include_dashboard": False}
 MANY = JOB.replace('["128x1024", "256x1024"]', str([f"{64 * count}x1024" for count in range(1, 9)]))
 
 
@@ -29,7 +31,7 @@ def workers_by_shape(site):
     return found
 
 
-def test_two_workers_share_the_shapes_and_one_postgresql(site, postgresql):  # noqa: F811
+def test_two_workers_share_the_shapes_and_one_postgresql(site, postgresql):
     site.write(f'db = "{postgresql}"\n' + MANY)
     worker = site.worker()
     assert len(site.nightly([ProcessLink(worker, worker.environment) for _ in range(2)]).published) == 8
@@ -39,7 +41,7 @@ def test_two_workers_share_the_shapes_and_one_postgresql(site, postgresql):  # n
     assert best_config(1, 64, 1024, postgresql).time_us
 
 
-def test_nothing_that_a_run_prints_or_writes_shows_the_password(site, postgresql, scripted_command, capfd):  # noqa: F811
+def test_nothing_that_a_run_prints_or_writes_shows_the_password(site, postgresql, scripted_command, capfd):
     site.write(JOB.replace('csv = "table.csv"', 'report = "report.html"').replace('"128x1024", ', ""))
     assert scripted_command("--db", postgresql, "--dry-run") == 0
     with pytest.raises(InputError, match="is empty"):  # The dry run made no table.
@@ -89,10 +91,9 @@ def cluster(ray):
     """Two nodes on loopback that each claim one GPU."""
     from ray.cluster_utils import Cluster
 
-    node = {"num_cpus": 0, "num_gpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
-    cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    cluster = Cluster(initialize_head=True, head_node_args=HEAD)
     try:
-        cluster.add_node(**node)
+        cluster.add_node(**NODE)
         yield cluster
     finally:
         ray.shutdown()
@@ -126,6 +127,49 @@ def test_a_ray_cluster_carries_on_through_a_crash_and_a_dead_node(site, cluster,
 
     site.write(f'ray = "{cluster.address}"\n' + JOB)  # Now real kernels, on the node that is left.
     assert (site.command(), len(site.summary()["published"])) == (0, 2)
+
+
+@pytest.mark.slow
+def test_ray_client_reaches_a_cluster_from_outside(site, ray):
+    from ray.cluster_utils import Cluster
+
+    from gemmtune.tuner.workers import ray_link
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    cluster = Cluster(initialize_head=True, head_node_args={**HEAD, "ray_client_server_port": port})
+    try:
+        wait_until(lambda: is_listening(port))
+        summary = site.nightly(ray_link.connect(f"ray://127.0.0.1:{port}", site.worker(faults={128: "segfault once"})))
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+    assert (summary.status, len(summary.published), bool(site.worker().logged("spent"))) == ("success", 2, True)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def other_version(*arguments, **options):
+    from ray._private.utils import check_version_info
+
+    check_version_info({"ray_version": "2.0.0", "python_version": "3.11.0"}, "here")
+
+
+def not_a_node(*arguments, **options):
+    raise ConnectionError("Failed to connect to Ray cluster") from RuntimeError("No node info found")
+
+
+@pytest.mark.parametrize(("init", "advice"), [(other_version, "Ray: 2.0.0"), (not_a_node, "use ray://HOST:10001")])
+def test_a_ray_cluster_that_cannot_be_joined_gets_one_line(site, ray, monkeypatch, capsys, init, advice):
+    monkeypatch.setattr(ray, "init", init)
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        site.write(f'ray = "127.0.0.1:{head.getsockname()[1]}"\n' + JOB)
+        assert site.command() == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert advice in line
 
 
 def test_a_ray_cluster_that_is_down_gets_one_line_and_a_summary(site, ray, capsys):
