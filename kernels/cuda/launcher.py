@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ Launch = Callable[..., None]  # takes a call's operands: its inputs, some of whi
 
 
 def launcher(spec: LaunchSpec, index: int) -> Launch:
-    """Every eager call goes through this, so it keeps to local names, and to the calls behind torch.cuda's wrappers."""
+    """Every eager call goes through this, so it keeps to local names, plain loops and what torch.cuda wraps."""
     function, grid = driver.load(spec.cubin, spec.entry, spec.shared_bytes, index), spec.grid
     shape, scratch_bytes = ((grid.x, grid.y), spec.threads, spec.shared_bytes, grid.cluster), grid.scratch_bytes
     current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
@@ -24,13 +25,17 @@ def launcher(spec: LaunchSpec, index: int) -> Launch:
 
     def launch(*operands: torch.Tensor | None) -> None:
         stream, scratch = current_stream(index), 0
+        recipe: list[Any] = [prepare, stream]
+        for each in operands:
+            recipe.append(0 if each is None else each.data_ptr())
         if scratch_bytes:  # Scratch of its own makes a call safe beside any other, in any stream or graph.
             if current_device() == index:
                 scratch = allocate(scratch_bytes, stream)
             else:
                 scratch = torch.cuda.caching_allocator_alloc(scratch_bytes, index, stream)
+        recipe.append(scratch)
         try:
-            send = _prepared(prepare, stream, *[0 if each is None else each.data_ptr() for each in operands], scratch)
+            send = _prepared(*recipe)
             if send()[0]:  # Perhaps another device is current, or this thread has not used CUDA yet.
                 with driver.on_device(index):
                     driver.checked(send())

@@ -51,10 +51,8 @@ class Operation(ABC, Generic[Form]):
         return out.is_contiguous() and out.data_ptr() % 4 == 0
 
 
-class Plan(NamedTuple):
-    launch: Launch
-    allocators: Sequence[Callable[[], Tensor]]  # one for each output
-    in_place: Sequence[bool]  # whether the kernel writes each `out` itself
+# A launch, each output's allocator, and whether the kernel writes each `out` itself. A plain tuple unpacks fastest.
+Plan = tuple[Launch, Sequence[Callable[[], Tensor]], Sequence[bool]]
 
 
 def call(
@@ -64,22 +62,27 @@ def call(
     config: Config | None = None,
     outs: Tensors = (),
     dispatcher: Dispatcher | None = None,
+    shorthand: tuple[Hashable, Tensors] | None = None,
 ) -> list[Tensor]:
-    """The outputs, in `outs` where those are given. By default the process's dispatcher serves."""
+    """The outputs, in `outs` where those are given. By default the process's dispatcher serves.
+
+    `shorthand` saves a microsecond: it is one value that stands for the form and some inputs, and then the others.
+    """
     if is_traced(inputs[0]):
         _checked_outputs(operation, inputs, form, config, outs)
         with torch.no_grad():
-            results = operation.traced(inputs, form, *((config.instance, config.kbatch) if config else (None, 1)))
-        return [deliver(result, outs[index] if outs else None) for index, result in enumerate(results)]
+            traced = operation.traced(inputs, form, *((config.instance, config.kbatch) if config else (None, 1)))
+        return [deliver(result, outs[index] if outs else None) for index, result in enumerate(traced)]
 
-    dispatcher = dispatcher or serving.current
-    signature: Any = None
+    dispatcher, (known, others) = dispatcher or serving.current, shorthand or (form, inputs)
+    signature: Any = operation, known, config, len(outs)
     try:
-        tensors = [
-            t is None or (type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT)
-            for t in inputs + outs
-        ]
-        signature = operation, form, config, len(outs), *tensors
+        for t in others + outs:
+            if t is None:
+                signature += (None,)
+            else:
+                strides = t.is_contiguous() or t.stride()
+                signature += type(t), t.shape, strides, t.dtype, t.device, t.data_ptr() % ALIGNMENT
         launch, allocators, in_place = dispatcher.plans[signature]
     except (KeyError, AttributeError, RuntimeError, TypeError):  # Planning names an operand that has no signature.
         launch = None
@@ -87,7 +90,9 @@ def call(
         launch, allocators, in_place = _plan(operation, inputs, form, config, outs, dispatcher, signature)
 
     if not outs:
-        results = [allocate() for allocate in allocators]
+        results = []
+        for allocate in allocators:  # Before Python 3.12, a comprehension costs a call.
+            results.append(allocate())
         launch(*inputs, *results)
         return results
     if storages(outs).isdisjoint(storages(inputs)):
@@ -113,10 +118,10 @@ def _plan(
     allocators, outs = [allocator(each.shape, each.dtype, device) for each in outputs], outs or (None,) * len(outputs)
     in_place = [out is not None and operation.can_write(out) for out in outs]
     if (problem := operation.problem(inputs, form)) is None or device.type == "meta":
-        plan = Plan(_zeroing(len(inputs)), allocators, [False] * len(outputs))
+        plan: Plan = _zeroing(len(inputs)), allocators, [False] * len(outputs)
     else:
         results = [out if own else allocate() for out, own, allocate in zip(outs, in_place, allocators, strict=True)]
-        plan = Plan(dispatcher.bind(problem, (*inputs, *results), config), allocators, in_place)
+        plan = dispatcher.bind(problem, (*inputs, *results), config), allocators, in_place
     if len(dispatcher.plans) >= MAX_PLANS:
         dispatcher.plans.clear()
     dispatcher.plans[signature] = plan

@@ -1,6 +1,7 @@
 """Packed weights."""
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -23,11 +24,13 @@ class PackedWeight:
     zero_points: bool
     format: str
     key: DenseKey = field(init=False, repr=False)
+    signature: object = field(init=False, repr=False)  # shared by weights that differ only in their values
 
     def __post_init__(self) -> None:
         key = packed_key(self.format, self.n, self.k, self.dtype, self.group_size, self.zero_points)
         check_packed(self.data, key)
         object.__setattr__(self, "key", key)
+        object.__setattr__(self, "signature", _signature(key, type(self.data), self.data.shape, self.device))
 
     @classmethod
     def of(cls, data: torch.Tensor, key: DenseKey) -> Self:
@@ -62,9 +65,15 @@ def packed_key(format: str, n: int, k: int, dtype: torch.dtype, group_size: int,
     return _shared_key(registry.format_key_type(format), n, k, dtype, group_size, zero_points)
 
 
-@functools.lru_cache(maxsize=4096)  # A call's signature holds the key, and one object compares with itself at once.
+@functools.lru_cache(maxsize=4096)  # A custom op asks at every call, and one object compares with itself at once.
 def _shared_key(key_type: type[DenseKey], n: int, k: int, dtype: torch.dtype, size: int, zeros: bool) -> DenseKey:
     return key_type(n, k, dtype_name(dtype, "dtype"), size, zeros)
+
+
+@functools.lru_cache(maxsize=4096)
+def _signature(*facts: Hashable) -> object:
+    """It hashes and compares at once."""
+    return object()
 
 
 def check_packed(data: torch.Tensor, key: DenseKey) -> None:

@@ -26,7 +26,7 @@ def int4_gemm(
     """
     if type(w) is not Int4Weight:
         raise InputError(f"w must come from pack_int4 or quantize_int4, not be a {type(w).__name__}")
-    return call(DENSE, (x, w.data, bias), w.key, config, () if out is None else (out,))[0]
+    return dense_gemm(x, w, bias, out, config)
 
 
 def int8_gemm(
@@ -35,14 +35,15 @@ def int8_gemm(
     """`int4_gemm` for 8-bit weights."""
     if type(w) is not Int8Weight:
         raise InputError(f"w must come from pack_int8 or quantize_int8, not be a {type(w).__name__}")
-    return call(DENSE, (x, w.data, bias), w.key, config, () if out is None else (out,))[0]
+    return dense_gemm(x, w, bias, out, config)
 
 
 def dense_gemm(
-    x: Tensor, w: PackedWeight, bias: Tensor | None = None, *, out: Tensor | None = None, config: Config | None = None
+    x: Tensor, w: PackedWeight, bias: Tensor | None = None, out: Tensor | None = None, config: Config | None = None
 ) -> Tensor:
     """`int4_gemm` for any weight format."""
-    return call(DENSE, (x, w.data, bias), w.key, config, () if out is None else (out,))[0]
+    outs, shorthand = () if out is None else (out,), ((w.signature, w.data.get_device()), (x, bias))
+    return call(DENSE, (x, w.data, bias), w.key, config, outs, None, shorthand)[0]
 
 
 class Dense(Operation[DenseKey]):

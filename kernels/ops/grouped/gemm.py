@@ -64,8 +64,11 @@ def grouped_gemm(
     if isinstance(x, Tensor) != (counts is not None):
         raise InputError("pass a list of groups and no counts, or one x with stacked experts and their counts")
     if counts is not None:
-        data, key = (w.data, w.key) if isinstance(w, PackedWeight) else (w, None)
-        return call(GROUPED, (x, data, bias, residual, counts), (key,), config, () if out is None else (out,))[0]
+        outs: Tensors = () if out is None else (out,)
+        if not isinstance(w, PackedWeight):
+            return call(GROUPED, (x, w, bias, residual, counts), (None,), config, outs)[0]
+        shorthand = (w.signature, w.data.get_device()), (x, bias, residual, counts)
+        return call(GROUPED, (x, w.data, bias, residual, counts), (w.key,), config, outs, None, shorthand)[0]
     if not isinstance(x, _LISTS):
         raise InputError(f"x must be a tensor or a list of them, not a {type(x).__name__}")
     inputs: list[Any] = []

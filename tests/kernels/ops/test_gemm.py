@@ -229,6 +229,14 @@ def test_weights_on_the_meta_device_are_refused_after_a_good_call_too():
             call()
 
 
+@pytest.mark.parametrize("instance", ["hopper-8x64x128-w1x2-s8", "ampere-8x64x128-w1-s4"])
+def test_contiguous_rows_share_a_plan_whatever_the_stride_of_an_axis_of_one(emulated, instance):
+    w, values = random_weights(Int4Key(64, 128), torch.device("cpu"))
+    for stride in (131, 256, 128):
+        x = torch.randn(256).half().as_strided((1, 128), (stride, 1))
+        assert_product(int4_gemm(x, w, config=Config(instance)), x, values)
+
+
 LOAD_EXPORTED = """
 import sys, torch
 import gemmtune.kernels.ops
