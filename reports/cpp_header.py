@@ -11,6 +11,7 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.ck import CkKey
 from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.kernels.families.ck import instances as ck
+from gemmtune.reports import cpp_text
 
 DEFAULT_NAMESPACE = "gemmtune"
 MAX_NAMESPACE = 200
@@ -27,32 +28,17 @@ _TAKEN = """
     true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
     std posix main linux unix errno NULL
 """
-# Besides quotes and backslashes, this takes in the question marks of trigraphs.
-_UNSAFE_BYTE = re.compile(rb'[^ -~]|["\\?]')
 
 
 def to_cpp(table: Table, namespace: str = DEFAULT_NAMESPACE) -> str:
-    import jinja2  # Slow to import, and queries do not need it.
-
     _check_namespace(namespace)
     _check_one_kind("op", {entry.key.op for entry in table})
     _check_one_kind("device", {entry.device.name for entry in table})
     entries = [only_answer(list(group)) for _, group in itertools.groupby(sorted(table, key=_shape), _shape)]
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("gemmtune.reports"),
-        finalize=_inert,  # Applied to every value that the template prints.
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    return templates.get_template("lookup.h.jinja").render(
-        entries=entries,
-        name_space=namespace,
-        # Two tables in one namespace then fail to compile. With equal guards, the second would be skipped unseen.
-        digest=hashlib.sha256(f"{namespace} {table_file.dumps(table)}".encode()).hexdigest()[:16].upper(),
-        ck=ck.BY_NAME if _is_for_ck(entries) else None,
-    )
+    # Two tables in one namespace then fail to compile. With equal guards, the second would be skipped unseen.
+    digest = hashlib.sha256(f"{namespace} {table_file.dumps(table)}".encode()).hexdigest()[:16].upper()
+    values = {"entries": entries, "name_space": namespace, "digest": digest}
+    return cpp_text.render("lookup.h.jinja", values | {"ck": ck.BY_NAME if _is_for_ck(entries) else None})
 
 
 def _shape(entry: Entry) -> tuple[int, int]:
@@ -82,8 +68,3 @@ def _is_for_ck(entries: Sequence[Entry]) -> bool:
     if unknown := {row.config.instance for entry in entries for row in entry.rows} - ck.BY_NAME.keys():
         raise InputError(f"{min(unknown)!r} is not one of rtp-llm's instances; tune again with `gemmtune ck`")
     return True
-
-
-def _inert(value: object) -> str:
-    """Safe in a string and in a line comment. An octal escape ends after three digits, as a hex one does not."""
-    return _UNSAFE_BYTE.sub(lambda byte: b"\\%03o" % ord(byte[0]), str(value).encode()).decode()

@@ -19,10 +19,19 @@ from gemmtune.reports.outputs import check_nothing_lost, checked_output
 
 # A format gives one file's text, or the files of a folder by their paths within it.
 Files = Mapping[str, bytes]
+
+
+def _to_cpp_library(table: Table) -> Files:
+    from gemmtune.reports.cpp_library.export import to_cpp_library  # It needs torch, as no other format does.
+
+    return to_cpp_library(table)
+
+
 FORMATS: Mapping[str, Callable[..., str | Files]] = {
     "json": table_file.dumps,
     "csv": to_csv,
     "cpp": to_cpp,
+    "cpp-lib": _to_cpp_library,
     "vllm-moe": to_vllm,
     "sglang-moe": to_sglang,
 }

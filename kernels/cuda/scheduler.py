@@ -1,7 +1,7 @@
 """Tile schedulers: the rules that give a launch its grid. The host's half of cluster_k.cuh and stream_k.cuh.
 
-The exported C++ library is given a translation of these classes, so they keep to what reports/cpp_library/translation.py
-reads: arithmetic on numbers that are not negative, `if`, and `for` over a range.
+The exported C++ library gets a translation of these classes, so they keep to what reports/cpp_library/translation.py
+reads: arithmetic on numbers that are not negative, `if`, and `for` down a range.
 """
 
 from typing import NamedTuple, Protocol, TypeVar
