@@ -77,9 +77,7 @@ def _is_plain(key: DenseKey) -> bool:
 
 def _only_device(devices: set[Device]) -> Device:
     if not devices:
-        raise InputError(
-            "a C++ library serves the dense operation, such as --op int4, and these rows are of others"
-        )
+        raise InputError("a C++ library serves the dense operation, such as --op int4, and these rows are of others")
     if len(devices) > 1:
         names = "; ".join(sorted(each.name for each in devices))
         raise InputError(f"a C++ library serves one device; select with --device one of: {names}")
@@ -113,7 +111,7 @@ def _kernels(shapes: Iterable[Shape], device: Device) -> dict[tuple[DenseKey, st
     """By their key and instance."""
     configs = dict.fromkeys((shape.key, row.config) for shape in shapes for row in shape.rows)
     with catalog.compile_pool() as pool:
-        kernels = pool.map(lambda pair: Kernel.of(*pair, device), configs)
+        kernels = pool.map(lambda pair: Kernel.of(pair[0], pair[1], device), configs)
         return {(key, config.instance): kernel for (key, config), kernel in zip(configs, kernels, strict=True)}
 
 

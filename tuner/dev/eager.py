@@ -6,10 +6,23 @@ from collections.abc import Callable, Mapping
 import torch
 
 from gemmtune import kernels
+from gemmtune.kernels.core.keys.batched import BatchedKey
+from gemmtune.kernels.core.problem import Config
+from gemmtune.kernels.core.table import Entry, Row, Table
+from gemmtune.kernels.cuda import devices
+from gemmtune.kernels.dispatch import dispatcher
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.tuner.measure.bench import host_times
 
 SIDE, ROWS, ROUNDS = 4096, 16, 45
-STREAM_K = kernels.Config("hopper-16x128x256-w2x1-s4-stream", kbatch=8)
+# For each key, a config without scratch for M = ROWS, and one with scratch for larger M.
+CONFIGS = {
+    Int4Key(SIDE, SIDE): (Config("hopper-16x64x128-w1x2-s8", 2), Config("hopper-32x128x256-w2x1-s4-stream", 8)),
+    BatchedKey(32, 16384, batch=8, transpose_b=True): (
+        Config("ampere-16x64x64-w1-s8"),
+        Config("ampere-32x64x64-w1-s8", 8),
+    ),
+}
 
 
 def calls(device: torch.device) -> Mapping[str, Callable[[], object]]:
@@ -22,17 +35,17 @@ def calls(device: torch.device) -> Mapping[str, Callable[[], object]]:
     xs, ws = [randn(ROWS, SIDE) for _ in range(4)], [kernels.quantize_int4(each) for each in experts[:4]]
     p, q = (torch.randint(-8, 8, (rows, SIDE), device=device, dtype=torch.int8) for rows in (32, SIDE))
     packed_p, packed_q, q_columns = kernels.pack_int4x4(p), kernels.pack_int4x4(q), q.T
-    whole_k, split_k = (kernels.Config("ampere-16x64x64-w1-s8", kbatch) for kbatch in (1, 8))
+    more_x, more_a, untuned_b = randn(2 * ROWS, SIDE), randn(8, 2 * ROWS, 16384), b.contiguous()
     torch_w = torch._convert_weight_to_int4pack(torch.zeros(SIDE, SIDE // 2, device=device, dtype=torch.uint8), 8)
     torch_x, torch_scales = x.bfloat16(), randn(SIDE // 128, SIDE, 2).bfloat16()
     return {
         "int4_gemm": lambda: kernels.int4_gemm(x, int4),
-        "int4_gemm, with scratch": lambda: kernels.int4_gemm(x, int4, config=STREAM_K),
+        "int4_gemm, with scratch": lambda: kernels.int4_gemm(more_x, int4),
         "int8_gemm": lambda: kernels.int8_gemm(x, int8),
         "grouped_gemm, stacked": lambda: kernels.grouped_gemm(x, stacked, counts),
-        "batched_gemm": lambda: kernels.batched_gemm(a, b, config=whole_k),
-        "batched_gemm, with scratch": lambda: kernels.batched_gemm(a, b, config=split_k),
-        "batched_gemm, through torch.bmm": lambda: kernels.batched_gemm(a, b),
+        "batched_gemm": lambda: kernels.batched_gemm(a, b),
+        "batched_gemm, with scratch": lambda: kernels.batched_gemm(more_a, b),
+        "batched_gemm, through torch.bmm": lambda: kernels.batched_gemm(a, untuned_b),
         "int4x4_gemm": lambda: kernels.int4x4_gemm(packed_p, packed_q),
         "grouped_gemm, a list of four": lambda: kernels.grouped_gemm(xs, ws),
         "a loop of four int4_gemm": lambda: [kernels.int4_gemm(*pair) for pair in zip(xs, ws, strict=True)],
@@ -44,7 +57,10 @@ def calls(device: torch.device) -> Mapping[str, Callable[[], object]]:
 
 
 def main() -> None:
-    named = calls(device := torch.device("cuda", torch.cuda.current_device()))
+    named = calls(device := devices.find_device("cuda"))
+    rows = {key: [Row(1, ROWS, few, ""), Row(ROWS + 1, None, more, "")] for key, (few, more) in CONFIGS.items()}
+    table = Table(Entry(devices.environment(device), *each) for each in rows.items())
+    dispatcher.current = dispatcher.Dispatcher(table)
     medians = [statistics.median(each) for each in host_times(list(named.values()), device, ROUNDS)]
     for name, median in zip(named, medians, strict=True):
         print(f"{name:32} {median:5.1f} us  {median / medians[0]:.2f}x")
