@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -101,7 +102,8 @@ def declarations(monkeypatch):
     from gemmtune.kernels.dispatch import catalog
     from gemmtune.kernels.ops.tunable import declaration, loading
 
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    # Workers inherit the path, and one that imports vLLM would take our folder for Hugging Face's `kernels`.
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if Path(each).resolve() != Path(__file__).parents[1]])
 
     def forget():
         for each in (registry.DECLARED, declaration.DECLARATIONS, loading.ORIGINS):

@@ -6,11 +6,13 @@ them the kernels without importing anything again, and they never touch the GPU.
 
 import contextlib
 import ctypes
+import gc
 import json
 import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
@@ -27,14 +29,19 @@ _functions: list[Any] = []  # A child finds a kernel by its place here.
 class TritonCompiles:
     def __init__(self) -> None:
         self._pool: ProcessPoolExecutor | None = None
-        self._jobs: dict[tuple[int, str], Future[None]] = {}
-        self._needs: dict[tuple[Problem[Key], Config], list[Future[None]]] = {}
+        self._jobs: dict[tuple[int, str], Future[float]] = {}
+        self._needs: dict[tuple[Problem[Key], Config], list[Future[float]]] = {}
         self._probes = Counter[str]()  # by operation
         self._users: set[str] = set()  # the operations that have shown a Triton kernel
 
     @property
     def has_started(self) -> bool:
         return bool(self._jobs)
+
+    @property
+    def seconds(self) -> float:
+        """That the finished compiles took, added up."""
+        return sum(job.result() for job in self._jobs.values() if job.done() and not job.exception())
 
     def is_wanted(self, problem: Problem[Key], config: Config) -> bool:
         op, is_new = problem.key.op, (problem, config) not in self._needs
@@ -62,7 +69,7 @@ class TritonCompiles:
         finally:
             knobs.runtime.jit_cache_hook = earlier
 
-    def _submit(self, function: Any, request: dict[str, Any]) -> Future[None]:
+    def _submit(self, function: Any, request: dict[str, Any]) -> Future[float]:
         from triton.runtime import driver
 
         if not any(each is function for each in _functions):
@@ -98,14 +105,16 @@ class TritonCompiles:
 
 
 def _start_child() -> None:
+    gc.freeze()  # Collecting the parent's garbage would free CUDA's objects, which a forked process must not touch.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # A worker that hangs is killed without warning.
     os.nice(10)  # The process that measures comes first.
 
 
-def _compile(place: int, source: tuple[Any, ...], target: Any, options: dict[str, Any]) -> None:
-    function = _functions[place]
+def _compile(place: int, source: tuple[Any, ...], target: Any, options: dict[str, Any]) -> float:
+    function, start = _functions[place], time.monotonic()
     with contextlib.suppress(Exception):  # As above.
         function.compile(function.ASTSource(function, *source), target, {n: _tuples(v) for n, v in options.items()})
+    return time.monotonic() - start
 
 
 def _tuples(value: object) -> object:

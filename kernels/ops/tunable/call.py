@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from gemmtune.kernels.dispatch import dispatcher as serving
 from gemmtune.kernels.dispatch.operands import is_traced
 from gemmtune.kernels.ops.tunable import traced
@@ -15,7 +17,8 @@ def dispatching(declared: Declaration) -> Callable[..., Any]:
     name, sizes, parameters = declared.name, declared.sizes, declared.parameters
 
     def call(*arguments: Any, **keywords: Any) -> Any:
-        first = first_tensor(name, arguments, keywords)
+        is_plain = arguments and type(arguments[0]) is Tensor
+        first = arguments[0] if is_plain else first_tensor(name, arguments, keywords)
         if is_traced(first):
             return traced.call(name, arguments, keywords)
         try:

@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,7 +26,7 @@ class Origin:
 
     module: str | Path  # a module's name, or a file
     attribute: str | None  # None for the module's only kernel
-    folder: Path  # holds the file's neighbours, or perhaps the module
+    folder: Path | None  # holds the file's neighbours, or perhaps the module
 
     def __str__(self) -> str:
         return next((name for name, text in BUILT_IN.items() if text.startswith(f"{self.module}:")), str(self.module))
@@ -61,7 +61,9 @@ def find(origin: Origin | bytes) -> Declaration:
 
 def _imported(origin: Origin) -> Declaration:
     with _blaming(origin):
-        if str(origin.folder) not in sys.path:  # Last, so that a neighbour such as `random.py` hides no library.
+        if (
+            origin.folder and str(origin.folder) not in sys.path
+        ):  # Last, so that a neighbour such as `random.py` hides no library.
             sys.path.append(str(origin.folder))
         module = _run_file(origin.module) if isinstance(origin.module, Path) else importlib.import_module(origin.module)
     found = {name: declared for name, value in vars(module).items() if (declared := _declaration(value))}
@@ -85,7 +87,7 @@ def _parse(text: str, folder: Path) -> Origin:
         return Origin(path, attribute or None, path.parent)
     if not all(map(str.isidentifier, place.split("."))):
         raise InputError(f"a kernel is FILE.py:FUNCTION, MODULE:FUNCTION or {', '.join(BUILT_IN)}, not {text!r}")
-    return Origin(place, attribute or None, folder.resolve())
+    return Origin(place, attribute or None, None if text in BUILT_IN.values() else folder.resolve())
 
 
 def _origin_of(function: object, declared: Declaration) -> Origin | bytes:
@@ -93,7 +95,7 @@ def _origin_of(function: object, declared: Declaration) -> Origin | bytes:
     namespace = getattr(sys.modules.get(name := getattr(function, "__module__", "")), "__dict__", {})
     attribute = next((each for each, value in namespace.items() if value is function), None)
     path = Path(namespace.get("__file__") or "").resolve()
-    origin = Origin(name if namespace.get("__package__") else path, attribute, path.parent)
+    origin = Origin(name, attribute, None) if namespace.get("__package__") else Origin(path, attribute, path.parent)
     is_importable = attribute is not None and path.is_file()
     if is_importable and name != "__main__":
         return origin
@@ -102,7 +104,7 @@ def _origin_of(function: object, declared: Declaration) -> Origin | bytes:
         return bytes(cloudpickle.dumps(declared))
     except Exception as error:
         if is_importable:
-            return replace(origin, module=path)
+            return Origin(path, attribute, path.parent)
         way_out = "define it at the top level of a .py file"
         raise InputError(f"{declared.name} cannot be sent to the workers ({summary(error)}); {way_out}") from None
 
