@@ -14,6 +14,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'_ \u00a0\u2009\u2019\u202f])\d{3}(?:\1\
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dict.fromkeys(
     ("false", "f", "no", "n", "0", "0.0"), False
 )
+_TRANSPOSES = {"n": False, "t": True, "c": True}
 _DTYPES = dict.fromkeys(("fp16", "f16", "float16", "half"), "fp16") | dict.fromkeys(("bf16", "bfloat16"), "bf16")
 _OTHER_DTYPE = re.compile(r"(u?int|[iu]|fp?|float|bf|[tx]f)(4|6|8|32|64)(_?[a-z]\w*)?|float|double")
 
@@ -71,7 +72,10 @@ def dtype(text: str, strict: bool = False) -> Stated:
 
 def transposes(blas_a: str, blas_b: str) -> Stated:
     """BLAS is column-major, so its A is our b."""
-    return ("transpose_a", blas_b.lower() != "n"), ("transpose_b", blas_a.lower() != "n")
+    for name, text in (("transA", blas_a), ("transB", blas_b)):
+        if text.lower() not in _TRANSPOSES:
+            raise InputError(f"{name} is {quoted(text)}; write N or T")
+    return ("transpose_a", _TRANSPOSES[blas_b.lower()]), ("transpose_b", _TRANSPOSES[blas_a.lower()])
 
 
 def field(name: str, text: str, comma_separated: bool = True) -> Stated:

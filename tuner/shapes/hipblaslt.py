@@ -3,9 +3,9 @@
 import re
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.tuner.shapes.blas import Call
+from gemmtune.tuner.shapes.log import Call
 
-_COMMAND = re.compile(r"hipblaslt-bench(?:\.exe)?\s+(?=-[-a-z])")
+_COMMAND = re.compile(r"hipblaslt-bench(?:\.exe)?[\s\\]+(?=-[-a-z])")
 _OPTION = re.compile(
     r"(?<!\S)--?(?:size)?(m|n|k|batch_count|transA|transB|a_type|b_type|precision|r)(?:\s+|=)[\"']?([^\s\"']+)"
 )
@@ -17,7 +17,7 @@ def recognises(text: str) -> bool:
 
 def parse(line: str) -> Call | None:
     _, *commands = _COMMAND.split(line)
-    if not commands or line.lstrip().startswith("#"):
+    if not commands:
         return None
     pairs = _OPTION.findall(line, line.index("hipblaslt-bench"))
     options = dict(pairs)
@@ -27,5 +27,5 @@ def parse(line: str) -> Call | None:
         raise InputError(f"the hipblaslt-bench command has no {' or '.join(missing)}; complete the line or remove it")
     # From PyTorch, B holds the activations.
     dtype = next((options[name] for name in ("b_type", "a_type", "precision", "r") if name in options), "")
-    transposes = "".join(options.get(name, "N")[0] for name in ("transA", "transB"))
-    return Call(options["m"], options["n"], options["k"], options.get("batch_count", "1"), dtype, transposes)
+    batch, transposes = options.get("batch_count", "1"), (options.get("transA", "N"), options.get("transB", "N"))
+    return Call(m=options["n"], n=options["m"], k=options["k"], batch=batch, dtype=dtype, transposes=transposes)

@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterable, Mapping
 
 from gemmtune.kernels.core.problem import FieldValue
-from gemmtune.tuner.shapes import blas, hipblaslt, model, table, tunableop
+from gemmtune.tuner.shapes import aiter, hipblaslt, hipblaslt_profile, log, model, table, tunableop
 from gemmtune.tuner.shapes.counted import CountedShape, KeyMaker, merged
 from gemmtune.tuner.shapes.document import load
 from gemmtune.tuner.shapes.model.sharding import parse_tp
 
 __all__ = ["CountedShape", "read"]
+_LOGS: tuple[log.Format, ...] = (hipblaslt, hipblaslt_profile, tunableop, aiter)
 
 
 def read(
@@ -26,13 +27,13 @@ def read(
     """
     keys, tps, document = KeyMaker(op, fields), parse_tp(tp), load(source)
     # A log comes first: the output around its commands can look like anything.
-    log = next((each for each in (hipblaslt, tunableop) if each.recognises(document.text)), None)
-    if log is None and model.recognises(document.text):
+    logs = [each for each in _LOGS if each.recognises(document.text)]
+    if not logs and model.recognises(document.text):
         shapes = merged(model.read(document, keys, tps, fused))
     elif tps != [1] or not fused:
         raise document.error("only a model's config can be sharded or unfused; leave out --tp and --unfused")
     else:
-        shapes = merged(blas.read(document, keys, log.parse) if log else table.read(document, keys))
+        shapes = merged(log.read(document, keys, logs) if logs else table.read(document, keys))
     if not shapes:
         raise document.error(f"it lists no GEMM to tune as {op}")
     if keys.unused:

@@ -3,7 +3,7 @@
 import re
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.tuner.shapes.blas import Call
+from gemmtune.tuner.shapes.log import Call
 
 _OPERATOR = re.compile(r"Gemm[a-z]{0,20}TunableOp_([a-z0-9]+)", re.IGNORECASE)
 _SIGNATURE = re.compile(r"\b([nt]{2})_([^_\s]+)_([^_\s]+)_([^_\s,;\"|]+)(?:_B_([^_\s,;\"|]+))?", re.IGNORECASE)
@@ -18,11 +18,10 @@ def recognises(text: str) -> bool:
 
 
 def parse(line: str) -> Call | None:
-    if line.lstrip().startswith("#"):
-        return None
     operator, signature = _OPERATOR.search(line), _SIGNATURE.search(line)
     if operator and signature:
-        return Call(signature[2], signature[3], signature[4], signature[5] or "1", operator[1], signature[1])
+        layout, n, m, k, batch = signature.groups("1")
+        return Call(m=m, n=n, k=k, batch=batch, dtype=operator[1], transposes=(layout[0], layout[1]))
     if operator or signature:
         raise InputError("expected an operator and its sizes, such as GemmTunableOp_Half_TN,tn_4096_16_4096")
     return None

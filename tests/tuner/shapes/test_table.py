@@ -28,6 +28,7 @@ CLEAN = [(1, 4096, 1024, 1), (16, 512, 8192, 1)]
         "[0]:x,transA,m,n,k,a_type\n0,T,4096,1,1024,f16_r\n0,T,512,16,8192,f16_r\n",
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*taken as labels")
 def test_a_table_reads_the_same_however_it_was_saved(rows, content):
     assert rows(content) == CLEAN
 
@@ -72,6 +73,30 @@ def test_any_field_of_a_rows_operation_may_be_a_column(source):
     assert [each.key for each in read(path)] == [GroupedKey(64, 128, bits=16, experts=8), Int4Key(64, 128)]
 
 
+@pytest.mark.parametrize("table", ["op,N,K\nINT8,64,128\nInt8,64,256", "bits,N,K\n8,64,128\n8.0,64,256"])
+def test_an_operation_is_named_in_any_case_or_by_its_bits(source, table):
+    assert [each.key.op for each in read(source(table))] == ["int8", "int8"]
+
+
+@pytest.mark.parametrize(
+    ("table", "warning"),
+    [
+        ("name,M,N,K\na,1,4096,1024\nb,16,512,8192\nTotal,17,4608,9216", "line 4: skipped as a row of totals"),
+        ("M,N,K\n1,4096,1024\nSubtotal:,4096,1024\n16,512,8192", "line 3: skipped as a row of totals"),
+        ("op,M,N,K\nqkv,1,4096,1024\ndown,16,512,8192", "line 2 and 1 more: ops such as 'qkv' .* labels"),
+        ("transA,M,N,K\nT,1,4096,1024\nT,16,512,8192", "transA is ignored"),
+    ],
+)
+def test_what_is_passed_over_is_named(rows, table, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert rows(table) == CLEAN
+
+
+def test_a_last_row_that_may_be_totals_is_kept_with_a_warning(rows):
+    with pytest.warns(UserWarning, match="line 4: its sizes are the sums"):
+        assert rows("M,N,K\n1,4096,1024\n16,512,8192\n17,4608,9216") == [*CLEAN, (17, 4608, 9216, 1)]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -92,6 +117,10 @@ def test_any_field_of_a_rows_operation_may_be_a_column(source):
         ("N,K,dtype\n64,128,bf61", "line 2: dtype is 'bf61'"),
         ("N,K,captured\n64,128,maybe", "line 2: captured is 'maybe'"),
         ('N,K,note\n64,128,"open\n64,256,x\n', "line 2: a quotation mark"),
+        ("op,N,K\nint3,64,128", "line 2: there is no operation 'int3'"),
+        ("op,bits,N,K\nint4,8,64,128", "line 2: bits is 8, but int4 has 4"),
+        ("N,K,fields\n64,128,experts=8", "line 2: int4 has no field 'experts'"),
+        ("N,K,dtype,fields\n64,128,fp16,dtype=bf16", "line 2: the columns dtype and fields"),
         ("M,N,K,n\n1,64,128,5", "line 1: 2 columns give n"),
         ("token,model_dim,inter_dim\n1,64,128", "MoE tables"),
         ("1,64,128\n", "no header"),

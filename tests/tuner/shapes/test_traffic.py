@@ -64,6 +64,12 @@ def test_the_traffic_of_several_processes_is_summed(source):
     assert read(path) == [CountedShape(SERVED.key, 16, 75, captured=True, misses=9)]
 
 
+@pytest.mark.parametrize("order", [range(9), range(8, -1, -1), range(6, -1, -1)], ids=["added", "moved", "removed"])
+def test_traffic_that_went_through_a_spreadsheet_keeps_its_fields(source, order):
+    table = [[*HEADER.strip().split(","), "Remarks"], [*LINE.strip().replace("False", "FALSE").split(","), "checked"]]
+    assert read(source("\n".join(";".join(row[at] for at in order) for row in table))) == [SERVED]
+
+
 def test_a_whole_traffic_line_needs_no_line_break(source):
     assert read(source(HEADER + LINE.rstrip())) == [SERVED]
 
