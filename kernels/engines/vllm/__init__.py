@@ -46,8 +46,10 @@ def _repack(repack: Any, model: Any, model_config: Any, device: Any) -> None:
         return
     try:
         from gemmtune.kernels.engines.vllm import loading
-    except ImportError as error:
-        logger.warning("gemmtune is off: it cannot be imported beside this vLLM (%s).", error)
+
+        plan = loading.plan_for(model, device)
+    except Exception as error:  # Planning reads vLLM's internals, and changes nothing.
+        logger.warning("gemmtune is off: this vLLM's internals are not as it expects (%r).", error)
         own()
     else:
-        loading.take_over(model, model_config.model, device, own)
+        loading.take_over(plan, f"{type(model).__name__} {model_config.model}", own)

@@ -56,7 +56,8 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
         FusedMoEMethodBase.__init__(self, layer.moe_config)
         self._layer, self.own, self.rows_a_token = layer, layer.quant_method, layer.top_k
         kind: Kind = "experts" if layer.expert_map is None else "parallel experts"
-        self.matchup = Matchup(kind, 4, type(self.own).__name__)
+        self._format = type(self.own).__name__
+        self.matchup = Matchup(kind, 4, (getattr(self.own, "experts_cls", None) or type(self.own)).__name__)
 
     def install(self, chosen: object) -> None:
         self._layer.quant_method = chosen
@@ -74,7 +75,7 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
         return (routing.routed_experts if x.is_cuda else routed_experts)(x, up, down, topk_ids, topk_weights)
 
     def _pack(self, layer: nn.Module) -> dict[str, StackedLinear]:
-        words = "weight_packed" if self.matchup.rival in COMPRESSED else "qweight"
+        words = "weight_packed" if self._format in COMPRESSED else "qweight"
         return {stack + words: self._pack_stack(layer, stack, getattr(layer, stack + words)) for stack in STACKS}
 
     def _pack_stack(self, layer: nn.Module, stack: str, words: Tensor) -> StackedLinear:
@@ -94,9 +95,9 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
             data: Tensor = parameter.data[experts]
             return (data.mT if parameter.is_transposed else data).flatten(0, 1)
 
-        if self.matchup.rival == AWQ:
+        if self._format == AWQ:
             return decode_awq(read("qweight").T, read("qzeros").T, read("scales").T)
-        if self.matchup.rival == GPTQ:  # vLLM takes only symmetric GPTQ.
+        if self._format == GPTQ:  # vLLM takes only symmetric GPTQ.
             words, scales, zeros, groups = read("qweight"), read("scales"), None, "g_idx"
         else:
             words, scales, groups = read("weight_packed"), read("weight_scale"), "weight_g_idx"
@@ -107,7 +108,7 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
     @property
     def _has_act_order(self) -> bool:
         """Later releases dropped it."""
-        if self.matchup.rival in COMPRESSED:
+        if self._format in COMPRESSED:
             return getattr(self.own, "actorder", None) == "group"
         return getattr(self.own.quant_config, "desc_act", False)
 

@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,28 +24,33 @@ from gemmtune.kernels.engines.vllm.replacement import Replacement, form
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 
 
-def take_over(model: nn.Module, model_name: str, device: torch.device, repack: Callable[[], None]) -> None:
-    """`repack` is vLLM's pass over the loaded layers, which then reaches our replacements."""
+@dataclass(frozen=True)
+class Plan:
+    config: VllmConfig
+    deployment: Deployment
+    choices: Mapping[str, Replacement[Any] | str]  # for each quantised layer, ours or the reason for vLLM's
+
+
+def plan_for(model: nn.Module, device: torch.device) -> Plan:
     config = get_current_vllm_config()
     deployment = _deployment(config, device)
-    ours: dict[str, Replacement[Any]] = {}
-    refusals: Counter[str] = Counter()
-    for name, layer in model.named_modules():
-        if _is_quantised(layer):
-            choice = _choose(layer, deployment, device)
-            if isinstance(choice, str):
-                refusals[choice] += 1
-            else:
-                ours[name] = choice
-                choice.install(choice)
-    repack()
-    refusals.update(each.refusal for each in ours.values() if each.refusal)
-    ours = {name: each for name, each in ours.items() if not each.refusal}
+    layers = {name: layer for name, layer in model.named_modules() if _is_quantised(layer)}
+    return Plan(config, deployment, {name: _choose(layer, deployment, device) for name, layer in layers.items()})
 
-    _key_compile_cache(config, f"{type(model).__name__} {model_name}", ours)
+
+def take_over(plan: Plan, model_name: str, repack: Callable[[], None]) -> None:
+    """`repack` is vLLM's pass over the loaded layers, which then reaches our replacements."""
+    offered = {name: each for name, each in plan.choices.items() if not isinstance(each, str)}
+    for each in offered.values():
+        each.install(each)
+    repack()
+    ours = {name: each for name, each in offered.items() if not each.refusal}
+    reasons = (each if isinstance(each, str) else each.refusal for each in plan.choices.values())
+
+    _key_compile_cache(plan.config, model_name, ours)
     start = time.monotonic()
-    _warm_up(ours.values(), config.scheduler_config.max_num_batched_tokens)
-    report.log(list(ours.values()), refusals, deployment, time.monotonic() - start)
+    _warm_up(ours.values(), plan.config.scheduler_config.max_num_batched_tokens)
+    report.log(list(ours.values()), Counter(filter(None, reasons)), plan.deployment, time.monotonic() - start)
 
 
 def _deployment(config: VllmConfig, device: torch.device) -> Deployment:

@@ -39,10 +39,10 @@ class Replacement(ABC, Generic[P]):
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         try:
             packed = self._pack(layer)
-        except InputError as error:
+        except Exception as error:  # Whatever went wrong, vLLM's kernel can still have the layer.
             if self.packed:  # A reload, which cannot change kernels under captured graphs.
                 raise
-            self.refusal = str(error)
+            self.refusal = str(error) if isinstance(error, InputError) else f"packing them failed with {error!r}"
             self.install(self.own)
             self.own.process_weights_after_loading(layer)
             return

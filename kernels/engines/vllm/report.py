@@ -10,7 +10,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 
 from gemmtune.kernels.core.problem import Device, Key
 from gemmtune.kernels.dispatch import dispatcher
-from gemmtune.kernels.dispatch.warmup import _key_of as key_of
+from gemmtune.kernels.dispatch.warmup import key_of
 from gemmtune.kernels.engines.vllm import logger
 from gemmtune.kernels.engines.vllm.policy import Deployment
 from gemmtune.kernels.engines.vllm.replacement import Replacement

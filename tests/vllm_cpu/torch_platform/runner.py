@@ -4,9 +4,11 @@ from itertools import pairwise
 
 import torch
 from vllm import _cpu_ops
+from vllm.v1.worker.cpu import warmup
 
 
 def install():
+    warmup.warmup_kernels = lambda *_: None  # It tries every kind of sampling.
     for function in (
         gather_block_table,
         compute_slot_mapping,

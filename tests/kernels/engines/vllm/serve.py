@@ -14,7 +14,6 @@ from unittest import mock
 import torch
 import vllm
 from vllm.distributed import cleanup_dist_env_and_memory
-from vllm.model_executor.models import qwen2, qwen3_moe
 
 PROMPTS = [list(range(3, 3 + length)) for length in (5, 17)]
 OPTIONS = {"skip_tokenizer_init": True, "dtype": "float16", "enforce_eager": True, "kv_cache_memory_bytes": 2**22}
@@ -55,8 +54,8 @@ def serve(job):
 if __name__ == "__main__":
     path, lines = Path(sys.argv[1]), []
     logging.getLogger("vllm.gemmtune").addFilter(lambda record: lines.append(record.getMessage()) or True)
-    for model in (qwen2.Qwen2ForCausalLM, qwen3_moe.Qwen3MoeForCausalLM):  # Or vLLM starts a process to inspect each.
-        vllm.ModelRegistry.register_model(model.__name__, model)
+    for name in ("Qwen2ForCausalLM", "Qwen3MoeForCausalLM"):  # Or vLLM starts a process to inspect each.
+        vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
     outcomes = {}
     for name, job in json.loads(path.read_text()).items():
         lines.clear()

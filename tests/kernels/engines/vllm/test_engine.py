@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 
 OURS, EXPERTS, OWN = "GemmtuneLinearKernel", "GemmtuneMoEMethod", "TorchLinearKernel"
 FORCED = {"GEMMTUNE_FORCE": "1"}
-COMPILED = {"enforce_eager": False}
+COMPILED, TWO_RANKS = {"enforce_eager": False}, {"tensor_parallel_size": 2}
 GPTQ, AWQ = Checkpoint(), Checkpoint("awq", symmetric=False)
 COMPRESSED = Checkpoint("compressed-tensors", symmetric=False)
 HAS_ACT_ORDER = VERSION.startswith("0.26.")
@@ -50,9 +50,8 @@ JOBS = {
     "gptq, 8 bits": Job(Checkpoint(bits=8)),
     "awq experts": moe(AWQ),
     "compressed-tensors experts": moe(COMPRESSED),
-    "gptq experts, two ranks": moe(
-        GPTQ, variables=FORCED | {"GEMMTUNE_RECORD": "ranks.csv"}, options={"tensor_parallel_size": 2}
-    ),
+    "gptq experts, two ranks": moe(GPTQ, variables=FORCED | {"GEMMTUNE_RECORD": "ranks.csv"}, options=TWO_RANKS),
+    "parallel experts": moe(COMPRESSED, options=TWO_RANKS | {"enable_expert_parallel": True}),
     "reloaded": Job(AWQ, reload=replace(AWQ, seed=1)),
     "not forced": Job(GPTQ, (OWN,) * 4, {}),
     "disabled": Job(GPTQ, (OWN,) * 4, FORCED | {"GEMMTUNE_DISABLE": "1"}, COMPILED),
@@ -61,6 +60,7 @@ JOBS = {
 }
 if HAS_ACT_ORDER:
     JOBS["act-order"] = Job(Checkpoint(act_order=True))
+    JOBS["act-order, two ranks"] = Job(Checkpoint(act_order=True), (OURS, OWN, OURS, OWN), options=TWO_RANKS)
     JOBS["act-order experts"] = moe(Checkpoint(act_order=True))
     JOBS["uneven groups"] = Job(Checkpoint(act_order=True, uneven=True), (OWN,) * 4)
 
@@ -140,7 +140,7 @@ def test_a_compiled_graph_is_reused_only_for_the_same_kernels(served):
 def test_the_engine_records_exactly_the_keys_that_shapes_lists(served, run, name, tp):
     def keys(source):
         listed = json.loads(run(f"shapes {source} --json").out)
-        about_calls = {"m", "count", "tp", "layers", "captured", "misses"}
+        about_calls = {"m", "count", "tp", "top_k", "layers", "captured", "misses"}
         return {frozenset((field, each[field]) for field in each.keys() - about_calls) for each in listed}
 
     assert served[name]

@@ -51,7 +51,7 @@ def test_a_release_with_other_internals_loads_its_model_as_usual(install, caplog
     arguments = "model", SimpleNamespace(quantization="auto_gptq"), "device"
     loader.process_weights_after_loading(*arguments)
     own.assert_called_once_with(*arguments)
-    assert caplog.text.count("gemmtune is off: it cannot be imported beside this vLLM") == 1
+    assert caplog.text.count("gemmtune is off: this vLLM's internals are not as it expects") == 1
 
 
 def test_importing_the_entry_point_imports_neither_vllm_nor_torch(tmp_path):
