@@ -20,16 +20,18 @@ class Trial:
 
 
 def choose(problem: Problem[Key], device: Device, instance: str | None, kbatch: int | None) -> Config:
-    """What is left out comes from the dispatcher. An instance and its KBatch belong together, so another gets 1."""
+    """The dispatcher gives what is left out. An instance and its KBatch go together, so another gets its least."""
     served = dispatcher.current.resolve(problem, device)
     if instance in (None, served.instance):
         return Config(served.instance, served.kbatch if kbatch is None else kbatch)
-    return Config(instance or "", 1 if kbatch is None else kbatch)
+    named = catalog.instances(problem.key).get(instance or "")
+    return Config(instance or "", (named.kbatches[0] if named else 1) if kbatch is None else kbatch)
 
 
 def reasons(key: Key, device: Device) -> dict[str, str | None]:
     """Every instance of the key's operation, and why it cannot run, if so."""
-    return {name: catalog.why_not(Config(name), key, device) for name in catalog.instances(key)}
+    instances = catalog.instances(key).items()
+    return {name: catalog.why_not(Config(name, each.kbatches[0]), key, device) for name, each in instances}
 
 
 def run(problem: Problem[Key], config: Config, device: torch.device, exact: bool, samples: int) -> Trial:

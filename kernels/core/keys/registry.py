@@ -59,7 +59,8 @@ def field_types(op: str | None = None) -> Mapping[str, object]:
     if op in DECLARED:
         return {"n": int, "k": int, **{name: type(value) for name, value in DECLARED[op].items()}}
     if op is not None and op not in KEY_TYPES:
-        raise InputError(f"there is no operation {op!r}; choose from {', '.join([*KEY_TYPES, *DECLARED])}")
+        known = ", ".join([*KEY_TYPES, *DECLARED])
+        raise InputError(f"there is no operation {op!r}; choose from {known}, or load your own with --kernel")
     keys = KEY_TYPES.values() if op is None else [KEY_TYPES[op]]
     return {field.name: field.type for key_type in keys for field in dataclasses.fields(key_type)}
 
