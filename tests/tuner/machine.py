@@ -1,5 +1,6 @@
 """A device whose times a test sets, for commands that run in the test's own process."""
 
+import collections
 import contextlib
 import dataclasses
 import io
@@ -36,7 +37,7 @@ class Machine:
 
     def __init__(self):
         self.driver, self.device, self.finds, self.wrong = 1, ENVIRONMENT.device, MIDDLING, ()
-        self.slowdown = dict.fromkeys(NS, 1)
+        self.slowdown = collections.defaultdict(lambda: 1)
         self.noise = lambda problem, config: 1  # a factor for each time in a race
         self.screened = []
         self.write_job()

@@ -37,7 +37,9 @@ def tune(
     family: Annotated[str | None, Option(help="Search only this kernel family, such as hopper or ampere.")] = None,
     storage: Annotated[str | None, Option(metavar="URL", help="Keep the studies in this Optuna storage.")] = None,
     retry_failed: options.RetryFailed = False,
-    device: Annotated[list[str] | None, Option(help="cuda:N or cpu; may be repeated. By default every GPU.")] = None,
+    device: Annotated[
+        list[str] | None, Option(metavar="NAME", help="cuda:N or cpu; may be repeated. By default every GPU.")
+    ] = None,
     db: options.Db = DEFAULT_LOCATION,
     output: options.Output = None,
     force: options.Force = False,

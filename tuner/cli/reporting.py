@@ -28,9 +28,9 @@ def report(
 
 def diff(
     old: Annotated[
-        str | None, Argument(metavar="[OLD]", help="A table file, `shipped`, or the start of a run's uuid.")
+        str | None, Argument(metavar="OLD", help="A table file, `shipped`, or the start of a run's uuid.")
     ] = None,
-    new: Annotated[str | None, Argument(metavar="[NEW]", help="The same.")] = None,
+    new: Annotated[str | None, Argument(metavar="NEW", help="The same.")] = None,
     db: options.Db = DEFAULT_LOCATION,
     device: Annotated[
         list[str] | None, Option(metavar="NAME", help="Only this device. Give it twice to compare two devices.")
