@@ -142,6 +142,9 @@ def _run_nvrtc(texts: Mapping[str, str], options: list[str]) -> tuple[bytes, str
     source, *headers = (text.encode() for text in texts.values())
     _, program = nvrtc.nvrtcCreateProgram(source, name, len(headers), headers, header_names)
 
+    if nvrtc.nvrtcVersion()[1:] >= (12, 9):
+        options = [*options, "--no-cache"]  # A hit in the driver's cache has no log, which would hide a defect.
+
     def fetch(size: Any, content: Any) -> bytes:
         buffer = bytearray(size(program)[1])
         content(program, buffer)

@@ -9,6 +9,7 @@ import sys
 import torch
 
 from gemmtune.kernels import Config, batched_gemm, grouped_gemm, int4x4_gemm, pack_int4x4
+from gemmtune.kernels.core.errors import CompileError
 from gemmtune.kernels.core.keys.batched import BatchedKey
 from gemmtune.kernels.core.keys.grouped import GroupedKey, format_groups, largest_sizes
 from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
@@ -182,15 +183,13 @@ def check(key, m, config, device):
 
 
 def check_all(cases, device):
-    def build(case):
-        catalog.instances(case[0])[case[2].instance].compile(case[0], devices.describe(device))
-
     with catalog.compile_pool() as pool:
-        list(pool.map(build, cases))
+        for key, _, config in cases:  # One that fails does so again below.
+            pool.submit(catalog.instances(key)[config.instance].compile, key, devices.describe(device))
     for case in cases:
         try:
             check(*case, device)
-        except AssertionError as error:
+        except (AssertionError, CompileError) as error:
             raise AssertionError(case) from error
     return len(cases)
 

@@ -49,6 +49,14 @@ def test_an_instance_that_would_run_badly_is_rejected(name, block_m, defect):
         oversized.compile(KEY, H100)
 
 
+@pytest.mark.gpu
+def test_it_is_rejected_again_where_the_driver_has_a_cache():
+    oversized = dataclasses.replace(catalog.instances(KEY)["ampere-64x256x128-w2-s2"], block_m=256)
+    for _ in range(2):
+        with pytest.raises(CompileError, match="spill"):
+            oversized.compile(KEY, H100)
+
+
 @pytest.fixture
 def source(tmp_path):
     path = tmp_path / "kernel.cu"
