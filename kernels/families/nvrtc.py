@@ -98,7 +98,7 @@ class NvrtcInstance(TiledInstance[K]):
 
     def footprints(self, problem: Problem[K], kbatches: Sequence[int], device: Device) -> Iterator[Footprint]:
         """Of the stream-K grid."""
-        key, resident = problem.key, self.occupancy(problem.key, device)
+        key, resident = problem.key, cached_occupancy(self, problem.key, device)
         tiles = self.tiles(key, self.binding.max_m_blocks(problem, self.block_m))
         busy_tiles = key.m_blocks(problem.m, self.block_m) * tiles.n_blocks
         _, slots, handover, size = self._stream_k(1, device, resident)
@@ -156,6 +156,11 @@ class NvrtcInstance(TiledInstance[K]):
             return launcher.launcher(spec, index)
 
         return with_layouts(self.binding.layouts(problem.key), operands, bind_arranged)
+
+
+@functools.lru_cache(maxsize=4096)  # A search asks at every M.
+def cached_occupancy(instance: NvrtcInstance[Any], key: Key, device: Device) -> int:
+    return instance.occupancy(key, device)
 
 
 @functools.lru_cache(maxsize=4096)

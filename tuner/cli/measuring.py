@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from gemmtune.db.connection import DEFAULT_LOCATION
 from gemmtune.kernels.core import table_file
@@ -12,9 +12,11 @@ from gemmtune.tuner.cli import display, options
 from gemmtune.tuner.cli.shapes import Tp, Unfused
 from gemmtune.tuner.shapes.operation import DEFAULT_OP, operation
 from gemmtune.tuner.shapes.presets import REFERENCE_GRID, keys_for, parse_ms
+from gemmtune.tuner.workers import process_link
 
 
 def tune(
+    context: Context,
     preset: options.Preset = None,
     shapes: options.Shapes = None,
     sources: Annotated[
@@ -51,9 +53,12 @@ def tune(
     By default M goes from 1 to 8192 tokens. If it is interrupted, the same command resumes. Exits with 3 if rows were
     held back, as slower than those from before an upgrade.
     """
-    from gemmtune.tuner.search.strategy import Strategy
-    from gemmtune.tuner.shapes.request import Request
-    from gemmtune.tuner.tuning.tune_command import TuneCommand
+    if not dry_run:
+        context.with_resource(process_link.spare_child("gemmtune.tuner.measure.local"))
+    with process_link.collector_paused():
+        from gemmtune.tuner.search.strategy import Strategy
+        from gemmtune.tuner.shapes.request import Request
+        from gemmtune.tuner.tuning.tune_command import TuneCommand
 
     op = operation(op, kernel)
     given = options.key_fields(dtype, group_size, zero_points, fields, op)

@@ -38,7 +38,8 @@ def features(groups: Sequence[Candidates]) -> pd.DataFrame:
     frame = pd.concat([problems.reset_index(drop=True), params.add_prefix("param.")], axis=1)
 
     frame["has_footprint"] = modelled = np.array([f is not None for g in groups for f in g.footprints.values()], bool)
-    rows = [Launches.row(g.problem, g.device, f) for g in groups for f in g.footprints.values() if f is not None]
+    shared = [Launches.row(each.problem, each.device, ()) for each in groups]
+    rows = [start + f for start, g in zip(shared, groups, strict=True) for f in g.footprints.values() if f is not None]
     launches = pd.DataFrame(_launch_columns(Launches.stack(rows)), index=frame.index[modelled])
     pairs = _pair_columns(frame[~modelled]) if not modelled.all() else None
     frame = pd.concat([frame, launches, pairs], axis=1)

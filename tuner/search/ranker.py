@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.ensemble import ExtraTreesRegressor
 
 from gemmtune.db.store import Observation
 from gemmtune.kernels.core.problem import Config, Device, Key, Problem
@@ -25,6 +24,8 @@ class Forest:
     """Randomised trees that learn the error of a guess, in log time."""
 
     def __init__(self, known: pd.DataFrame, errors: Array, weights: Array | None, leaf: int) -> None:
+        from sklearn.ensemble import ExtraTreesRegressor  # It takes seconds, which a worker can spend compiling.
+
         self._columns = known.columns[known.fillna(0).ne(known.fillna(0).iloc[0]).any()].union(["guess_us"])
         threads = THREADS if len(known) > 2000 else 1
         forest = ExtraTreesRegressor(TREES, min_samples_leaf=leaf, max_features=0.5, n_jobs=threads, random_state=0)

@@ -13,7 +13,7 @@ from gemmtune.kernels.cuda.launch_spec import TensorMap
 from gemmtune.kernels.cuda.scheduler import ClusterScheduler, Scheduler
 from gemmtune.kernels.families.binding import Binding, Matrix
 from gemmtune.kernels.families.instance import Family, Footprint, K
-from gemmtune.kernels.families.nvrtc import NvrtcInstance
+from gemmtune.kernels.families.nvrtc import NvrtcInstance, cached_occupancy
 
 MAX_CLUSTER = 8
 PRODUCER_REGISTERS = 32
@@ -103,7 +103,7 @@ class HopperInstance(NvrtcInstance[K]):
         if self.stream_k:
             yield from super().footprints(problem, kbatches, device)
             return
-        key, resident = problem.key, self.occupancy(problem.key, device)
+        key, resident = problem.key, cached_occupancy(self, problem.key, device)
         block = self.block_m, self.block_n, self.block_k, self.stages, self.consumers * 4, self.k_slices, resident
         m_blocks, n_blocks, steps = self.tiles(key, key.m_blocks(problem.m, self.block_m))
         for parts in (min(kbatch, steps) for kbatch in kbatches):
