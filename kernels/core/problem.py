@@ -101,6 +101,11 @@ class Problem(Generic[KeyT]):
         """About the least that an H100 takes. It only sizes samples and weighs problems against each other."""
         return 3 + max(self.key.traffic_bytes(self.m) / 3e6, self.key.flops(self.m) / 7e8)
 
+    @property
+    def is_long(self) -> bool:
+        """Whether the time to measure it goes to the calls themselves, rather than to setting them up."""
+        return self.roofline_us > 400
+
     def __str__(self) -> str:
         return f"{self.key} M={self.m}"
 

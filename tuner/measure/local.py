@@ -24,9 +24,6 @@ from gemmtune.tuner.measure.timer import Batch
 from gemmtune.tuner.measure.worker import Verdict
 from gemmtune.tuner.measure.workload import Call, Case, Workload
 
-SCREEN_SAMPLES, RACE_ROUNDS = 2, 8
-BUSY_BASELINE = 1.25  # A round whose baseline takes this many times its median shared the device.
-
 
 class LocalWorker:
     def __init__(
@@ -65,23 +62,24 @@ class LocalWorker:
 
     def screen(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
         checks, batches = self._check_all(problem, configs, "screen")
-        order = [index for index in range(len(batches)) for _ in range(SCREEN_SAMPLES)]
+        count = self._timer.samples_for(problem).screen
+        order = [index for index in range(len(batches)) for _ in range(count)]
         samples = iter(self._timer.time(batches, order))
-        return [_timed(check, itertools.islice(samples, SCREEN_SAMPLES)) for check in checks]
+        return [_timed(check, itertools.islice(samples, count)) for check in checks]
 
     def race(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
         checks, batches = self._check_all(problem, configs, "race")
         workload = self._load(problem.key).random
         baseline = workload.baseline(problem.m)
         baseline(workload.weights)
-        baseline_batch = self._batch(problem, baseline)
+        baseline_batch, rounds = self._batch(problem, baseline), self._timer.samples_for(problem).race
         baselines, *rest = timer.interleave(
-            self._timer, [baseline_batch[: len(baseline_batch) // 2 + 1], *batches], RACE_ROUNDS
+            self._timer, [baseline_batch[: len(baseline_batch) // 2 + 1], *batches], rounds
         )
-        anchor_us = round(statistics.median(baselines), 3)
-        quiet = [sample <= anchor_us * BUSY_BASELINE for sample in baselines]
-        samples = itertools.chain.from_iterable(itertools.compress(own, quiet) for own in rest)
-        return [replace(_timed(check, itertools.islice(samples, sum(quiet))), anchor_us=anchor_us) for check in checks]
+        samples, baseline_us = iter(timer.undisturbed(baselines, rest)), round(statistics.median(baselines), 3)
+        return [
+            replace(each if each.failure else _timed(each, next(samples)), anchor_us=baseline_us) for each in checks
+        ]
 
     def audit(self, problem: Problem[Key], configs: Sequence[Config]) -> list[Measurement]:
         return [self._audit(problem, config) for config in configs]

@@ -7,17 +7,27 @@ no copy comes round again until four caches' worth of others have been read.
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 
 from gemmtune.kernels.core.problem import Key, Problem, ceil_div
 
 CACHES_BETWEEN_USES = 4
 MAX_CALLS = 32
+BUSY_BASELINE = 1.25  # A round whose baseline takes this many times its median shared the device.
+CLOCK_STEP = 0.02  # in log time. Smaller ones are left to the confidence interval.
 
 T = TypeVar("T")
 Batch = Sequence[Callable[[], object]]
+
+
+class Samples(NamedTuple):
+    """How many each config gets."""
+
+    screen: int
+    race: int
 
 
 class Timer(Protocol):
@@ -26,6 +36,8 @@ class Timer(Protocol):
 
     def calls_for(self, problem: Problem[Key]) -> int:
         """How many calls make a sample long enough to time."""
+
+    def samples_for(self, problem: Problem[Key]) -> Samples: ...
 
     def time(self, batches: Sequence[Batch], order: Sequence[int]) -> list[float]:
         """Microseconds a call, for one sample of each batch that `order` lists. Each call must have run before."""
@@ -60,6 +72,19 @@ def interleave(stopwatch: Timer, batches: Sequence[Batch], rounds: int) -> list[
     return samples
 
 
+def undisturbed(baseline: Sequence[float], samples: Sequence[Sequence[float]]) -> list[list[float]]:
+    """The samples, less the rounds that shared the device, and those that a change of clock cut in two.
+
+    At its power limit a GPU drops its clock by a tenth from one sample to the next, which favours all that ran before.
+    """
+    if not samples:
+        return []
+    kept = np.array(samples)[:, np.array(baseline) <= np.median(baseline) * BUSY_BASELINE]
+    standings = np.log(kept) - np.median(np.log(kept), axis=0)
+    upsets = np.ptp(standings - np.median(standings, axis=1, keepdims=True), axis=0)
+    return [list(own) for own in kept[:, upsets <= max(CLOCK_STEP, 4 * np.median(upsets))].tolist()]
+
+
 class GraphTimer:
     """Replays CUDA graphs, as a server does, so the host's speed plays no part."""
 
@@ -75,6 +100,10 @@ class GraphTimer:
 
     def calls_for(self, problem: Problem[Key]) -> int:
         return min(MAX_CALLS, ceil_div(self.SAMPLE_US, round(problem.roofline_us)))
+
+    def samples_for(self, problem: Problem[Key]) -> Samples:
+        """At one clock they agree within a few parts in a thousand, so few are needed."""
+        return Samples(1, 4) if problem.is_long else Samples(2, 6)
 
     def time(self, batches: Sequence[Batch], order: Sequence[int]) -> list[float]:
         graphs: dict[int, torch.cuda.CUDAGraph] = {}
@@ -112,6 +141,9 @@ class HostTimer:
 
     def calls_for(self, problem: Problem[Key]) -> int:
         return 1
+
+    def samples_for(self, problem: Problem[Key]) -> Samples:
+        return Samples(2, 8)
 
     def time(self, batches: Sequence[Batch], order: Sequence[int]) -> list[float]:
         samples = []

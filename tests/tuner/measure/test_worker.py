@@ -8,7 +8,7 @@ from gemmtune.kernels.core.problem import Config, Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.families.cpu.instances import CpuInstance
 from gemmtune.kernels.formats.int4.format import Int4Key
-from gemmtune.tuner.measure import local, timer
+from gemmtune.tuner.measure import timer
 from gemmtune.tuner.measure.local import LocalWorker
 
 PROBLEM = Problem(Int4Key(130, 1024, "bf16", 64, True), 19)
@@ -85,12 +85,17 @@ def test_a_round_with_a_slow_baseline_is_dropped(worker, monkeypatch):
     assert (result.samples_us, result.anchor_us) == ((1, 2, 4, 5, 6, 7, 8), 10)
 
 
+def test_a_round_in_which_the_clock_changes_is_dropped():
+    fast, slow = [729, 730, 826, 826], [742, 741, 742, 838]
+    assert timer.undisturbed([800] * 4, [fast, slow]) == [[729, 730, 826], [742, 741, 838]]
+
+
 def test_rounds_are_interleaved_and_shuffled():
     ran = []
     batches = [[lambda name=name: ran.append(name)] for name in range(5)]
-    timer.interleave(timer.HostTimer(), batches, local.RACE_ROUNDS)
+    timer.interleave(timer.HostTimer(), batches, 8)
     rounds = [tuple(ran[start : start + 5]) for start in range(0, len(ran), 5)]
-    assert [sorted(each) for each in rounds] == [[0, 1, 2, 3, 4]] * local.RACE_ROUNDS
+    assert [sorted(each) for each in rounds] == [[0, 1, 2, 3, 4]] * 8
     assert len(set(rounds)) > 1
 
 
