@@ -1,9 +1,10 @@
 """Searches each M of one key for its fast configs."""
 
+import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from optuna import Trial
@@ -13,6 +14,7 @@ from gemmtune.db.measurement import Measurement
 from gemmtune.db.store import Observation
 from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.core.problem import Config, Device, Environment, Key, Problem
+from gemmtune.tuner.search.forecast import Forecast, forecast
 from gemmtune.tuner.search.ranker import Ranker
 from gemmtune.tuner.search.sampled_space import SampledSpace, space_for
 from gemmtune.tuner.search.space import Space
@@ -21,6 +23,7 @@ from gemmtune.tuner.search.studies import Studies
 from gemmtune.tuner.search.surrogate import Surrogate
 
 TRIALS, TRIALS_WITHOUT_COST_MODEL = 16, 64
+INFORMED_TRIALS, LONG_INFORMED_TRIALS = 8, 5
 INFORMED_ROUNDS, OTHER_ROUNDS = 2, 8
 EXPLORED = 2  # fastest configs of each M, whose neighbours join a sampled space in each round
 CHUNK = 16  # configs that the worker gets at once
@@ -59,16 +62,25 @@ class Screening:
         is_ranked = strategy.sampler == "ranker" and strategy.trials is not None
         self._ranker = ranker or Ranker([])
         self.surrogate = Surrogate(self._ranker, list(self.spaces.values())) if is_ranked else None
+        self._is_informed = self.surrogate is not None and self.surrogate.is_informed
         self.failures: dict[Config, Measurement] = {}  # each config's first, in their order
         self._valid: dict[Space, list[Measurement]] = {space: [] for space in self.spaces.values()}
 
-    @property
+    @functools.cached_property
     def planned(self) -> int:
         return sum(min(len(space.footprints), self._budget(space)) for space in self._valid)
 
-    def fastest(self, problem: Problem[Key], count: int) -> list[Config]:
-        sound = (each for each in self._valid[self.spaces[problem]] if each.config not in self.failures)
-        return [each.config for each in sorted(sound, key=lambda each: each.time_us)[:count]]
+    def fastest(self, problem: Problem[Key], count: int, within: float = math.inf) -> list[Config]:
+        """Only those that take at most `within` times as long as the first."""
+        times = {each.config: each.time_us for each in self._valid[self.spaces[problem]]}
+        ranked = sorted((config for config in times if config not in self.failures), key=times.__getitem__)
+        return [config for config in ranked[:count] if times[config] <= within * times[ranked[0]]]
+
+    def forecast(self, finalists: Mapping[Problem[Key], Sequence[Config]]) -> Forecast:
+        """Empty without a cost model, since only that knows where a tile or a wave fills."""
+        if not (self.surrogate and self.has_footprints):
+            return {}
+        return forecast(self.surrogate, {self.spaces[problem]: configs for problem, configs in finalists.items()})
 
     def run(self) -> Iterator[Measurement]:
         """Yields after each measurement, and may be abandoned at any point."""
@@ -85,25 +97,35 @@ class Screening:
                 for trial in trials.values():
                     trial.study.tell(trial, state=TrialState.PRUNED)
         self._ranker.winners |= {problem: config for problem in self.spaces for config in self.fastest(problem, 1)}
-        if studies.ranked and not studies.ranked.surrogate.is_informed:
+        if studies.ranked:
             studies.ranked.update()
             studies.ranked.surrogate.pass_on()
 
     def _budget(self, space: Space) -> int:
         if self._strategy.trials != "auto":
             return self._strategy.trials or len(space.footprints)
-        return TRIALS if self.has_footprints else TRIALS_WITHOUT_COST_MODEL
+        if not self.has_footprints:
+            return TRIALS_WITHOUT_COST_MODEL
+        if not self._is_informed:
+            return TRIALS
+        return LONG_INFORMED_TRIALS if space.problem.is_long else INFORMED_TRIALS
+
+    def _shares(self) -> dict[Space, int]:
+        """The next round's trials."""
+        left = {each: min(self._budget(each) - len(valid), len(each.untried)) for each, valid in self._valid.items()}
+        rounds = INFORMED_ROUNDS if self._is_informed else OTHER_ROUNDS
+        shares = {space: min(count, math.ceil(self._budget(space) / rounds)) for space, count in left.items()}
+        if self._is_informed:
+            # Long calls move the clock. They go last, and each M's together, so that its times compare.
+            is_last = all(shares[space] == left[space] for space in left if not space.problem.is_long)
+            shares |= {space: left[space] * is_last for space in left if space.problem.is_long}
+        return shares
 
     def _ask(self, studies: Studies) -> dict[tuple[Space, Config], Trial]:
         if len(self.failures) > MAX_FAILURES + 4 * sum(map(len, self._valid.values())):
             return {}
         self._grow()
-        is_informed = self.surrogate is not None and self.surrogate.is_informed
-        rounds, wanted = INFORMED_ROUNDS if is_informed else OTHER_ROUNDS, {}
-        for space, valid in self._valid.items():
-            budget = self._budget(space)
-            wanted[space] = min(math.ceil(budget / rounds), budget - len(valid), len(space.untried))
-        trials = {}
+        wanted, trials = self._shares(), {}
         for turn in range(max(wanted.values())):  # The M take turns, since a round compiles only so much.
             for space in self._chance.sample(list(wanted), len(wanted)):
                 if turn < wanted[space]:

@@ -55,7 +55,7 @@ class Surrogate:
 
     def pass_on(self) -> None:
         """Lets the run's later keys learn from this one."""
-        if self._lesson is not None:
+        if self._lesson is not None and not self.is_informed:
             self._ranker.lessons.append(self._lesson)
 
     def expected(self, space: Space) -> tuple[Array, Array]:

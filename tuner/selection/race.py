@@ -3,11 +3,12 @@
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from scipy.special import stdtrit
 
+from gemmtune.db.measurement import Measurement
 from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Timing
@@ -30,16 +31,16 @@ class Interval(NamedTuple):
     def of(cls, values: Iterable[float]) -> "Interval":
         logs = list(map(math.log, values))
         mean, count = statistics.fmean(logs), len(logs)
-        reach = float(stdtrit(count - 1, 0.975)) * statistics.stdev(logs, mean) / math.sqrt(count)
+        reach = float(stdtrit(count - 1, 0.975)) * math.dist(logs, [mean] * count) / math.sqrt(count * (count - 1))
         return cls(math.exp(mean - reach), math.exp(mean), math.exp(mean + reach))
 
 
 class Race:
     """The configs that passed their check, with their times round by round."""
 
-    def __init__(self, worker: Worker, problem: Problem[Key], configs: Iterable[Config]) -> None:
-        self.problem = problem
-        results = worker.race(problem, list(dict.fromkeys(configs)))
+    def __init__(self, worker: Worker, problem: Problem[Key], configs: Iterable[Config], repeats: int = 1) -> None:
+        self.problem, distinct = problem, list(dict.fromkeys(configs))
+        results = list(map(_joined, zip(*(worker.race(problem, distinct) for _ in range(repeats)), strict=True)))
         self.finishers = {each.config: each for each in results if not each.failure}
         self._failures = {each.config: each.failure for each in results if each.failure}
 
@@ -75,6 +76,11 @@ class Race:
     def disqualify(self, config: Config, reason: str) -> None:
         del self.finishers[config]
         self._failures[config] = reason
+
+
+def _joined(repeats: Sequence[Measurement]) -> Measurement:
+    samples = tuple(sample for each in repeats for sample in each.samples_us)
+    return next((each for each in repeats if each.failure), replace(repeats[0], samples_us=samples))
 
 
 @dataclass(frozen=True)

@@ -31,13 +31,13 @@ def default_rows(key: Key, device: Device, defaults: Dispatcher) -> list[Row]:
     ]
 
 
-def winners_rows(key: Key, winners: Sequence[Winner], worker: Worker, previous: Entry | None) -> list[Row]:
-    """A winner covers its bucket up to its own M, less what the winner below it does better."""
+def winners_rows(key: Key, winners: Sequence[Winner], worker: Worker | None, previous: Entry | None) -> list[Row]:
+    """A winner covers its bucket up to its own M. With a worker, less what the winner below proves to do better."""
     rows: list[Row] = []
     for below, winner in zip([None, *winners], winners, strict=False):
         start = bucket_below(winner.m) + 1
         if below and below.m + 1 >= start:
-            end = below.m if winner.is_incumbent else _crossover(key, below, winner, worker)
+            end = _crossover(key, below, winner, worker) if worker and not winner.is_incumbent else below.m
             rows[-1], start = replace(rows[-1], m_max=end), end + 1
         elif below:
             rows[-1] = replace(rows[-1], m_max=min(start - 1, _reach(key, below.m, previous) or start))
@@ -81,6 +81,12 @@ def spread(rows: Sequence[Row]) -> list[Row]:
     tops = [math.isqrt((low.m_max or 0) * high.m_min) for low, high in itertools.pairwise(timed)]
     spans = zip(timed, [0, *tops], [*tops, None], strict=True)
     return [replace(row, m_min=below + 1, m_max=top, timing=None) for row, below, top in spans]
+
+
+def unspread(rows: Sequence[Row], default: Config) -> list[Row]:
+    """Those that were measured or imported, and not merely guessed."""
+    guesses = {default, *(row.config for row in rows if row.timing)}
+    return [row for row in rows if row.timing or row.config not in guesses]
 
 
 def overlay(base: Iterable[Row], *layers: Iterable[Row]) -> tuple[Row, ...]:

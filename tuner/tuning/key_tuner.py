@@ -1,12 +1,12 @@
 """Tunes one key: search, race, and fit the rows."""
 
+import contextlib
 import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gemmtune.kernels.core.buckets import bucket_below
 from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Entry, Row
@@ -19,10 +19,10 @@ from gemmtune.tuner.search.screening import Screening
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import competing_families
 from gemmtune.tuner.selection import ranges
-from gemmtune.tuner.selection.race import Finalists, Selector, Winner
+from gemmtune.tuner.selection.race import Finalists, Winner
 from gemmtune.tuner.tuning.freshness import why_stale
+from gemmtune.tuner.tuning.key_races import KeyRaces
 
-CHALLENGERS = 4
 SEARCH_SHARE = 0.6  # of a key's time, and of its progress
 
 
@@ -35,6 +35,13 @@ class KeyTuner:
     defaults: Dispatcher
     has_failed: Callable[[Key, Config], bool] = lambda key, config: False
     is_denied: Callable[[Key, Config], bool] = lambda key, config: False
+
+    def compile_ahead(self, problems: Sequence[Problem[Key]]) -> None:
+        """Needs no ranker, so that the worker is busy while one trains."""
+        with contextlib.suppress(TuningError):  # `tune` will meet it again.
+            for each in problems:
+                guesses = fallbacks(each, self.worker.environment.device, self.strategy.family)
+                self.worker.prepare(each.key, guesses, each.m)
 
     def tune(
         self,
@@ -53,49 +60,27 @@ class KeyTuner:
             if time.monotonic() - start > SEARCH_SHARE * seconds:
                 break
 
+        # A row in force gives way only where it has lost, so each is raced at its last M.
+        row_ends = {row.m_max for row in previous.rows if row.m_max} if previous else set()
+        races = KeyRaces(self.worker, screening, functools.partial(self._finalists, previous=previous), row_ends)
         winners: list[Winner] = []
-        for count, bucket in enumerate(self._races(problems, screening, previous), 1):
+        for count, bucket in enumerate(races, 1):
             winners += bucket
             report(SEARCH_SHARE + (1 - SEARCH_SHARE) * count / len(problems))
             if time.monotonic() - start > seconds:
                 break
 
+        tuned = ranges.winners_rows(key, winners, None if races.forecast else self.worker, previous)
         defaults = ranges.default_rows(key, self.worker.environment.device, self.defaults)
-        tuned = ranges.winners_rows(key, winners, self.worker, previous)
-        kept = self._kept_rows(previous) if previous else []
-        rows = ranges.overlay(defaults, kept, tuned)
+        kept = self._kept_rows(previous, previous.rows) if previous else []
         if isinstance(default := catalog.kernels(key).default, Config) and not screening.has_footprints:
             # One config for every shape and M is a worse guess than the nearest winner.
-            guesses = {default, *(row.config for row in kept if row.timing)}
-            rows = ranges.overlay(ranges.spread(rows), [r for r in kept if r.timing or r.config not in guesses], tuned)
+            defaults = ranges.spread(ranges.overlay(defaults, kept, tuned))
+            kept = self._kept_rows(previous, ranges.unspread(previous.rows, default)) if previous else []
+        rows = ranges.overlay(defaults, kept, tuned)
         return Entry(self.worker.environment, key, ranges.overlay(rows, self._stand_ins(key, rows)))
 
-    def _races(
-        self, problems: Sequence[Problem[Key]], screening: Screening, previous: Entry | None
-    ) -> Iterator[list[Winner]]:
-        """For each problem, the winners at its M and below it in its bucket, ascending."""
-        entrants = {each: self._finalists(each, screening.fastest(each, CHALLENGERS), previous) for each in problems}
-        selector, below = Selector(self.worker), None
-        selector.prepare(entrants)
-        for problem, finalists in entrants.items():
-            try:
-                top = selector.choose(problem, replace(finalists, neighbour=below.config if below else None))
-            except TuningError as error:
-                if screening.fastest(problem, 1) or not screening.failures:
-                    raise
-                first = next(iter(screening.failures.values()))
-                count = f"no config gives a right result for {problem}; {len(screening.failures)} were tried"
-                raise TuningError(f"{count}, and the first was {first.config}: {first.failure}") from error
-            winners, floor = [top], max(bucket_below(problem.m), below.m if below else 0)
-            # A row in force gives way only where it has lost.
-            for m in reversed([row.m_max for row in previous.rows if row.m_max] if previous else []):
-                if floor < m < problem.m:
-                    inner = Problem(problem.key, m)
-                    winners.append(selector.choose(inner, self._finalists(inner, [winners[-1].config], previous)))
-            below = top
-            yield winners[::-1]
-
-    def _finalists(self, problem: Problem[Key], challengers: list[Config], previous: Entry | None) -> Finalists:
+    def _finalists(self, problem: Problem[Key], challengers: Sequence[Config], previous: Entry | None) -> Finalists:
         device, key = self.worker.environment.device, problem.key
         allowed = (each for each in fallbacks(problem, device, self.strategy.family) if not self.is_denied(key, each))
         default = self.defaults.resolve(problem, device)
@@ -108,10 +93,10 @@ class KeyTuner:
             finalists, incumbent=row.config, is_stale=bool(why_stale(previous, row, self.worker.environment))
         )
 
-    def _kept_rows(self, previous: Entry) -> list[Row]:
+    def _kept_rows(self, previous: Entry, rows: Sequence[Row]) -> list[Row]:
         """A stale row keeps its config, still the best guess, and loses its times."""
         key, device = previous.key, self.worker.environment.device
-        runnable = (row for row in previous.rows if not catalog.why_not(row.config, key, device))
+        runnable = (row for row in rows if not catalog.why_not(row.config, key, device))
         return [
             row
             if not why_stale(previous, row, self.worker.environment)

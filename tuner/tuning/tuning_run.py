@@ -59,7 +59,7 @@ class TuningRun:
         self._supervisors = [each for worker_pool in busy.values() for each in worker_pool]
         self._lock = threading.Lock()
         for supervisor in self._supervisors:
-            supervisor.start()  # It imports torch while the ranker trains.
+            supervisor.start()
         workers = {
             env: [RecordingWorker(each, self.run, retry_failed, self.resumed) for each in worker_pool]
             for env, worker_pool in busy.items()
@@ -72,6 +72,8 @@ class TuningRun:
     def _run_tiers(self, alive: list[RecordingWorker], tiers: Tiers) -> None:
         device = alive[0].environment.device
         keys = {task.key.op: task.key for tier in tiers for task in tier}
+        first = next(task for tier in tiers for task in tier)
+        KeyTuner(alive[0], self.strategy, None, Dispatcher(Table())).compile_ahead(first.problems)
         rankers = {op: trained_ranker(key, device, self.strategy, self.run.database) for op, key in keys.items()}
         for queue in map(collections.deque, tiers):
             while queue and alive:  # A lost worker may hand a task back after the others have finished.

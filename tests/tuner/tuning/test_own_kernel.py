@@ -102,7 +102,7 @@ def test_a_kernel_file_goes_through_tune_best_export_nightly_report_and_dispatch
     load_table("published.json")
     module = loading.load("mine.py").function.__globals__
     x, w = torch.randn(9, 32), torch.randn(16, 32)
-    for m in (1, 4):
+    for m in (1, 9):
         torch.testing.assert_close(module["my_gemm"](x[:m], w), x[:m] @ w.T)
     assert module["calls"] == [("low", 2), ("wide", 1)]
     run("verify published.json --kernel mine.py --device cpu")

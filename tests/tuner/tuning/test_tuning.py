@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from gemmtune.kernels.core.buckets import M_BUCKETS
+from gemmtune.kernels.core.buckets import M_BUCKETS, bucket_above
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.core.table import Table
 from gemmtune.kernels.dispatch import catalog
@@ -32,37 +32,46 @@ def layout(entry):
 
 
 @pytest.fixture(scope="module")
-def first_night():
+def first_run():
     return tuner(noise=0.01).tune(KEY, M_BUCKETS)
 
 
-def test_a_full_run_measures_every_row_and_merges_buckets(first_night):
-    assert all(row.timing and row.timing.time_us <= row.timing.fallback_us for row in first_night.rows)
-    assert len(first_night.rows) < len(M_BUCKETS)
+def test_a_full_run_measures_every_row_and_merges_buckets(first_run):
+    assert all(row.timing and row.timing.time_us <= row.timing.fallback_us for row in first_run.rows)
+    assert len({first_run.row(m) for m in M_BUCKETS}) < len(M_BUCKETS)
 
 
-def test_the_table_is_near_the_best_between_the_buckets(first_night):
+def test_the_table_is_near_the_best_between_the_buckets(first_run):
     losses = []
     for problem in (Problem(KEY, m) for m in (3, 19, 41, 77, 131, 201, 300, 777, 3000)):
         best = min(true_time(problem, config) for config in catalog.candidates(problem, H100))
-        losses.append(true_time(problem, first_night.row(problem.m).config) / best)
+        losses.append(true_time(problem, first_run.row(problem.m).config) / best)
     assert statistics.geometric_mean(losses) < 1.03
 
 
-def test_another_night_changes_no_row_but_measures_afresh(first_night):
-    again = tuner(noise=0.01, seed=1).tune(KEY, M_BUCKETS, first_night)
-    assert layout(again) == layout(first_night)
-    assert again.rows != first_night.rows
+def test_another_run_changes_no_row_but_measures_afresh(first_run):
+    again = tuner(noise=0.01, seed=1).tune(KEY, M_BUCKETS, first_run)
+    assert layout(again) == layout(first_run)
+    assert again.rows != first_run.rows
 
 
-def test_tuning_one_m_keeps_the_other_rows(first_night):
-    again = tuner().tune(KEY, [64], first_night)
-    assert [again.row(m) for m in (1, 1000, 10**6)] == [first_night.row(m) for m in (1, 1000, 10**6)]
+def test_an_m_inside_a_bucket_gets_a_tile_that_fits_it(first_run):
+    def loss(problem, config):
+        return true_time(problem, config) / min(true_time(problem, c) for c in catalog.candidates(problem, H100))
+
+    problems = [Problem(KEY, m) for m in (520, 1040, 1170, 2060, 2153)]
+    with_the_buckets_winner = [loss(each, first_run.row(bucket_above(each.m)).config) for each in problems]
+    assert max(loss(each, first_run.row(each.m).config) for each in problems) < 1.03 < max(with_the_buckets_winner)
+
+
+def test_tuning_one_m_keeps_the_other_rows(first_run):
+    again = tuner().tune(KEY, [64], first_run)
+    assert [again.row(m) for m in (1, 1000, 10**6)] == [first_run.row(m) for m in (1, 1000, 10**6)]
 
 
 @pytest.mark.parametrize("change", ["driver", "source"])
-def test_stale_rows_lose_their_times_and_their_seat(first_night, change):
-    stale, old = first_night, first_night.row(64).config
+def test_stale_rows_lose_their_times_and_their_seat(first_run, change):
+    stale, old = first_run, first_run.row(64).config
     if change == "source":
         stale = dataclasses.replace(stale, rows=[dataclasses.replace(row, source="old") for row in stale.rows])
     else:
@@ -70,10 +79,10 @@ def test_stale_rows_lose_their_times_and_their_seat(first_night, change):
     worker = FakeWorker(
         lambda problem, config: 102 if config == old else 110 if config in fallbacks(problem, H100) else 100
     )
-    assert tuner(worker).tune(KEY, [64], first_night).row(64).config == old
+    assert tuner(worker).tune(KEY, [64], first_run).row(64).config == old
     again = tuner(worker).tune(KEY, [64], stale)
     assert again.row(64).config != old
-    assert (again.row(1000).config, again.row(1000).timing) == (first_night.row(1000).config, None)
+    assert (again.row(1000).config, again.row(1000).timing) == (first_run.row(1000).config, None)
 
 
 def test_a_run_cut_short_leaves_a_whole_table(monkeypatch):
