@@ -1,4 +1,4 @@
-"""Figures for docs/performance.md: python -m gemmtune.tuner.dev.evaluate search|nights|model"""
+"""Figures for docs/performance.md: python -m gemmtune.tuner.dev.evaluate search|tuning|tables|model"""
 
 import functools
 import os
@@ -12,7 +12,7 @@ import torch
 import typer
 
 from gemmtune.kernels.core import table_file
-from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Table
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import dispatcher
@@ -24,20 +24,21 @@ from gemmtune.tuner.search.screening import Screening
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import trained_ranker
 from gemmtune.tuner.selection.race import Race
-from gemmtune.tuner.selection.regret import exhaustive_winner, mean_and_worst, regret
+from gemmtune.tuner.selection.regret import exhaustive_winner, mean_and_worst, regrets, untuned_problems
 from gemmtune.tuner.shapes.presets import keys_for
-from gemmtune.tuner.tuning.key_tuner import CHALLENGERS
+from gemmtune.tuner.tuning.key_races import CHALLENGERS
 
 # In neither the shipped history nor the shipped tables.
 UNSEEN_SHAPES = ((1536, 6144), (7168, 2048), (5120, 13824), (27648, 5120))
 MS = (1, 16, 32, 64, 96, 128, 256, 1024)
+_LOSS = "loses {:.2%}, and {:.1%} at worst"
 
 app = typer.Typer(add_completion=False)
 
 
 @app.command()
 def search() -> None:
-    """On unseen shapes: 16 measurements against exhaustive search, and the fallback against those 16."""
+    """On unseen shapes: the default search against an exhaustive one, and the fallback against the former."""
     keys = keys_for(UNSEEN_SHAPES, None, "int4", {})
     searched, untuned = [], []
     with LocalWorker(devices.find_device("cuda")) as worker:
@@ -45,29 +46,58 @@ def search() -> None:
         ranker = trained_ranker(keys[0], device, Strategy())
         for key in keys:
             problems = [Problem(key, m) for m in MS]
-            screening = Screening(problems, worker, Strategy(trials=16), ranker)
+            screening = Screening(problems, worker, Strategy(), ranker)
             list(screening.run())
             for problem in problems:
                 found = Race(worker, problem, screening.fastest(problem, CHALLENGERS)).fastest()
-                searched.append(regret(problem, found, exhaustive_winner(problem, worker), worker))
+                searched += regrets(problem, [found], exhaustive_winner(problem, worker), worker)
                 if problem.m <= 128:
-                    untuned.append(regret(problem, fallbacks(problem, device)[0], found, worker))
+                    untuned += regrets(problem, fallbacks(problem, device)[:1], found, worker)
     display.regrets(searched, *mean_and_worst(searched))
-    print("The fallback loses {:.1%} to the tuned config, and {:.1%} at worst".format(*mean_and_worst(untuned)))
+    print("Against the tuned config, the fallback", _LOSS.format(*mean_and_worst(untuned)))
+
+
+@app.command("nights", hidden=True)
+@app.command()
+def tuning(preset: str = "qwen2-72b", count: int = 2, keep: Path | None = None, against: Path | None = None) -> None:
+    """Tunes a preset from an empty database and compile cache, then again.
+
+    `keep` is a folder for the tables. `against` is a folder with another release's package, which then runs first.
+    """
+    releases = [("other", {"PYTHONPATH": str(against)})] if against else []
+    for name, variables in (*releases, ("this", {})):
+        with tempfile.TemporaryDirectory() as scratch:
+            last = set[object]()
+            for run in range(1, count + 1):
+                table = (keep or Path(scratch)) / f"{name}{run}.json"
+                arguments = ["tune", "--preset", preset, "--db", f"{scratch}/runs.db", "-o", str(table)]
+                seconds, memory = _watch(arguments, variables | {"GEMMTUNE_CACHE": f"{scratch}/cache"})
+                rows = {(e.key, row.m_min, row.m_max, row.config) for e in table_file.read(table) for row in e.rows}
+                new = f"{len(rows - last)} of {len(rows)} rows new"
+                print(f"Run {run} of {name} release: {seconds:.1f} s, {memory / 1e9:.1f} GB, {new}", flush=True)
+                last = set(rows)
 
 
 @app.command()
-def nights(preset: str = "qwen2-72b", count: int = 2, keep: Path | None = None) -> None:
-    """Tunes a preset from an empty database and compile cache, then again; `keep` is a folder for the results."""
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, last = keep or Path(scratch), set[object]()
-        for night in range(1, count + 1):
-            table = folder / f"night{night}.json"
-            arguments = ["tune", "--preset", preset, "--db", f"{scratch}/nights.db", "-o", str(table)]
-            seconds, memory = _watch(arguments, cache=f"{scratch}/cache")
-            rows = {(e.key, row.m_min, row.m_max, row.config) for e in table_file.read(table) for row in e.rows}
-            print(f"Night {night}: {seconds:.0f} s, {memory / 1e9:.1f} GB, {len(rows - last)} of {len(rows)} rows new")
-            last = set(rows)
+def tables(paths: list[Path], points: int = 40, device: str = "cuda") -> None:
+    """Tables of the same keys: against the first where it was tuned, and against exhaustive search where not."""
+    read = [{entry.key: entry for entry in table_file.read(path)} for path in paths]
+    entries = list(read[0].values())
+
+    def configs(problem: Problem[Key]) -> list[Config]:
+        return [table[problem.key].row(problem.m).config for table in read]
+
+    with LocalWorker(devices.find_device(device)) as worker:
+        problems = [Problem(e.key, m) for e in entries for m in e.key.buckets if e.row(m).timing]
+        tuned = [regrets(each, configs(each), configs(each)[0], worker, repeats=1) for each in problems]
+        for path, own in list(zip(paths, zip(*tuned, strict=True), strict=True))[1:]:
+            print(f"{path} at {len(own)} tuned M:", _LOSS.format(*mean_and_worst(own)), flush=True)
+        untuned = []
+        for _, problem in untuned_problems(entries, points):
+            untuned.append(regrets(problem, configs(problem), exhaustive_winner(problem, worker), worker))
+            print(f"{problem}:", *(f"{each.loss:.1%}" for each in untuned[-1]), flush=True)
+    for path, own in zip(paths, zip(*untuned, strict=True), strict=True):
+        print(f"{path} at {len(own)} untuned M:", _LOSS.format(*mean_and_worst(own)))
 
 
 @app.command()
@@ -98,13 +128,17 @@ def model(preset: str = "llama-3.1-8b", layers: int = 32) -> None:
         print(f"Batch {m}, microseconds a step:", bench.best_variants([label for label, _ in arms], samples))
 
 
-def _watch(arguments: list[str], cache: str) -> tuple[float, int]:
+def _free_bytes() -> int:
+    return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0
+
+
+def _watch(arguments: list[str], variables: dict[str, str]) -> tuple[float, int]:
     """The command's wall time, and the most GPU memory that it held, its CUDA context included."""
-    free = least = torch.cuda.mem_get_info()[0]
+    free = least = _free_bytes()
     command, start = [sys.executable, "-m", "gemmtune.tuner.cli", *arguments], time.monotonic()
-    with subprocess.Popen(command, env=os.environ | {"GEMMTUNE_CACHE": cache}, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            least = min(least, torch.cuda.mem_get_info()[0])
+            least = min(least, _free_bytes())
             time.sleep(0.1)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)

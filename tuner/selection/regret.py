@@ -16,6 +16,7 @@ from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.selection.race import Race
 
 FINALISTS = 8
+REPEATS = 4  # of a race. At large M one alone is uncertain by as much as the losses in question.
 SMALL_M = 256
 
 
@@ -31,18 +32,23 @@ def exhaustive_winner(problem: Problem[Key], worker: Worker) -> Config:
     screening = Screening([problem], worker, Strategy(trials=None), None)
     for _ in screening.run():
         pass
-    return Race(worker, problem, screening.fastest(problem, FINALISTS)).fastest()
+    return Race(worker, problem, screening.fastest(problem, FINALISTS), REPEATS // 2).fastest()
 
 
-def regret(problem: Problem[Key], config: Config, best: Config, worker: Worker) -> Regret:
+def regrets(
+    problem: Problem[Key], configs: Sequence[Config], best: Config, worker: Worker, repeats: int = REPEATS
+) -> list[Regret]:
     """Timed afresh, side by side: the samples that made `best` the winner flatter it."""
-    race = Race(worker, problem, [config, best])
-    return Regret(problem, config, best, race.ratio(config, best).mean - 1 if config in race.finishers else math.inf)
+    if set(configs) == {best}:
+        return [Regret(problem, best, best, 0)] * len(configs)
+    race = Race(worker, problem, [*configs, best], repeats)
+    losses = (race.ratio(config, best).mean - 1 if config in race.finishers else math.inf for config in configs)
+    return [Regret(problem, config, best, loss) for config, loss in zip(configs, losses, strict=True)]
 
 
-def table_regrets(entries: Sequence[Entry], count: int, worker: Worker, seed: int = 0) -> Iterator[Regret]:
-    """At `count` random M that were never tuned, dealt to the entries. Three in four are at most 256."""
-    chance, device = random.Random(seed), worker.environment.device
+def untuned_problems(entries: Sequence[Entry], count: int, seed: int = 0) -> Iterator[tuple[Entry, Problem[Key]]]:
+    """Random M that were never tuned, dealt to the entries. Three in four are at most 256."""
+    chance = random.Random(seed)
     for number, entry in enumerate(entries):
         tuned = {*M_BUCKETS, *(row.timing.measured_m for row in entry.rows if row.timing)}
         for index in range(count * number // len(entries), count * (number + 1) // len(entries)):
@@ -50,9 +56,14 @@ def table_regrets(entries: Sequence[Entry], count: int, worker: Worker, seed: in
             # Large M is drawn evenly by octave, like the buckets.
             (m,) = chance.choices(ms or [1], [1 / max(m, SMALL_M) for m in ms] or None)
             tuned.add(m)
-            problem, config = Problem(entry.key, m), entry.row(m).config
-            if not catalog.why_not(config, entry.key, device):
-                yield regret(problem, config, exhaustive_winner(problem, worker), worker)
+            yield entry, Problem(entry.key, m)
+
+
+def table_regrets(entries: Sequence[Entry], count: int, worker: Worker, seed: int = 0) -> Iterator[Regret]:
+    for entry, problem in untuned_problems(entries, count, seed):
+        config = entry.row(problem.m).config
+        if not catalog.why_not(config, entry.key, worker.environment.device):
+            yield from regrets(problem, [config], exhaustive_winner(problem, worker), worker)
 
 
 def mean_and_worst(regrets: Sequence[Regret]) -> tuple[float, float]:
