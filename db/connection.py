@@ -112,6 +112,8 @@ class Database:
         except sa.exc.DBAPIError as error:
             cause = str(error.orig).replace(self._password, "***") if self._password else error.orig
             raise InputError(f"cannot use the database {self.name}: {cause}") from None
+        except (OverflowError, UnicodeEncodeError) as error:  # SQLite's driver raises these as they are.
+            raise InputError(f"the database {self.name} cannot hold one of the values: {error}") from None
 
     def _revision(self, connection: sa.Connection, may_be_empty: bool) -> str | None:
         tables = sa.inspect(connection).get_table_names()
@@ -189,7 +191,8 @@ def _parse(location: Location) -> sa.URL:
 @functools.lru_cache(maxsize=16)
 def _engine(url: sa.URL) -> sa.Engine:
     """Kept for its compiled statements. It holds no connection, so a process may fork, or a file be replaced."""
-    options = {"timeout": LOCK_WAIT_S, "isolation_level": None} if url.get_backend_name() == "sqlite" else {}
+    is_file = url.get_backend_name() == "sqlite"
+    options = {"timeout": LOCK_WAIT_S, "isolation_level": None, "uri": True} if is_file else {}  # for ATTACH
     return sa.create_engine(url, connect_args=options, poolclass=sa.NullPool)
 
 

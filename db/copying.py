@@ -2,15 +2,16 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from gemmtune.db import rows, schema
+from gemmtune.db.bulk_copy import BulkCopy
 
-BATCH = 10_000
+SELECTIONS_AT_ONCE = 50
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Copier:
     def __init__(self, source: sa.Connection, target: sa.Connection, added: Added) -> None:
         self._source, self._target, self._added = source, target, added
         self.translate: Callable[[sa.Table, int | None], int | None] = functools.cache(self._translate)
+        self._bulk = BulkCopy(source, target)
         self._selections: dict[int, int] = {}
         # Of the decisions that both had already, the source's ids with the target's.
         self.shared_decisions: dict[int, int] = {}
@@ -37,34 +39,30 @@ class Copier:
             rows.add(self._target, schema.decisions, **self._values(schema.decisions, row) | {"is_merged": True})
 
     def _copy_measurements(self) -> None:
-        table, offered, present = schema.measurements, _spans(self._source), _spans(self._target)
-        references = [schema.runs, schema.environments, schema.keys]
-        own = [column for column in table.c if not column.name.endswith("id")]
-        columns = [*table.c["run_id", "environment_id", "key_id"], *own]
-        # The samples stay text, which spares parsing and printing each.
-        query = sa.select(*(sa.cast(each, sa.Text) if each.name == "samples_us" else each for each in columns))
-        for run_id, (size, first, last) in offered.items():
+        table, present = self._bulk.view(schema.measurements), _spans(self._target)
+        for run_id, (size, first, last) in _spans(self._source).items():
             skip = present.get(self.translate(schema.runs, run_id), (0,))[0]
             if skip < size:
-                missing = query.where(table.c.run_id == run_id, table.c.id.between(first, last)).order_by(table.c.id)
-                for batch in self._source.execute(missing.offset(skip)).partitions(BATCH):
-                    ids = {old: tuple(map(self.translate, references, old)) for old in {row[:3] for row in batch}}
-                    self._insert(columns, [ids[row[:3]] + row[3:] for row in batch])
+                of_run = table.c.run_id == run_id, table.c.id.between(first, last)
+                ids = {}
+                for reference in schema.measurements.foreign_keys:
+                    column = table.c[reference.parent.name]
+                    used = self._bulk.read(sa.select(column).where(*of_run).distinct())
+                    ids[column.name] = {old: self.translate(reference.column.table, old) for old in used}
+                self._bulk.copy(table, ids, sa.select(table).where(*of_run).order_by(table.c.id).offset(skip))
                 self._added.measurements += size - skip
 
     def _copy_selections(self) -> None:
-        new = [row.id for row in map(self._copy_selection, self._missing(schema.selections, self._selections))]
-        table = schema.selection_rows
-        for start in range(0, len(new), 500):
-            found = self._source.execute(sa.select(table).where(table.c.selection_id.in_(new[start : start + 500])))
-            self._insert(list(table.c), [(self._selections[row[0]], *row[1:]) for row in found])
+        table, new = self._bulk.view(schema.selection_rows), []
+        for row in self._missing(schema.selections, self._selections):
+            self._selections[row.id] = rows.add(self._target, schema.selections, **self._values(schema.selections, row))
+            new.append(row.id)
+        for start in range(0, len(new), SELECTIONS_AT_ONCE):
+            ids = {old: self._selections[old] for old in new[start : start + SELECTIONS_AT_ONCE]}
+            self._bulk.copy(table, {"selection_id": ids}, sa.select(table).where(table.c.selection_id.in_(ids)))
         self._added.selections += len(new)
 
-    def _copy_selection(self, row: sa.Row[Any]) -> sa.Row[Any]:
-        self._selections[row.id] = rows.add(self._target, schema.selections, **self._values(schema.selections, row))
-        return row
-
-    def _missing(self, table: sa.Table, shared: dict[int, int]) -> Iterator[sa.Row[Any]]:
+    def _missing(self, table: sa.Table, shared: dict[int, int]) -> Iterator[rows.SqlRow]:
         """The rows that the target lacks, oldest first. The others' ids go into `shared`."""
         present: dict[int | None, collections.deque[int]] = collections.defaultdict(collections.deque)
         for number, run_id in self._target.execute(sa.select(table.c.id, table.c.run_id).order_by(table.c.id)):
@@ -75,15 +73,9 @@ class Copier:
             else:
                 yield row
 
-    def _insert(self, columns: Sequence[sa.Column[Any]], values: list[tuple[Any, ...]]) -> None:
-        """Straight through the driver, since SQLAlchemy's work on each row would take most of a merge's time."""
-        mark = "?" if self._target.dialect.paramstyle == "qmark" else "%s"
-        names, marks = ", ".join(column.name for column in columns), ", ".join([mark] * len(columns))
-        self._target.exec_driver_sql(f"INSERT INTO {columns[0].table.name} ({names}) VALUES ({marks})", values)
-
-    def _values(self, table: sa.Table, row: sa.Row[Any]) -> dict[str, Any]:
+    def _values(self, table: sa.Table, row: rows.SqlRow) -> dict[str, Any]:
         """A row without its id, and with its references in the target's numbering."""
-        values = row._asdict()
+        values: dict[str, Any] = row._asdict()
         del values["id"]
         for reference in table.foreign_keys:
             values[reference.parent.name] = self.translate(reference.column.table, values[reference.parent.name])

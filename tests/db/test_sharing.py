@@ -1,6 +1,8 @@
 """Several writers, several databases, and a server."""
 
+import contextlib
 import math
+import sqlite3
 import subprocess
 import sys
 import time
@@ -116,6 +118,21 @@ def test_runs_that_wrote_in_turns_are_merged_apart(tmp_path):
             runs[m % 2].record(environment(), [measured(m)])
         assert merge([source], target).measurements == 3
     assert measurements(target).sort_values("m", ignore_index=True).equals(measurements(source))
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_source_is_merged_whole_while_it_is_being_written(tmp_path, journal):
+    source, target = tmp_path / "a ?%#.db", tmp_path / "all.db"
+    accept(target, entry(Int4Key(64, 128), H200))  # so that every id differs
+    run = Run(Database(source, create=True))
+    with contextlib.closing(sqlite3.connect(source)) as writer:
+        writer.execute(f"PRAGMA journal_mode = {journal}").execute("SELECT * FROM runs").fetchall()
+        run.record(environment(), [measured(1), measured(2, failure="wrong")])
+        run.accept(run.propose(entry()))
+        writer.execute("DELETE FROM measurements")  # and never commits
+        merge([source], target)
+    assert measurements(target).equals(measurements(source))
+    assert export(db=target, n=8192) == export(db=source)
 
 
 def test_a_bad_source_stops_a_merge_before_it_begins(tmp_path):

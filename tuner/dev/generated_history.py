@@ -39,7 +39,7 @@ def _records(keys: Sequence[Key], runs: int, last: Environment, source: str, cha
     )
     for run in range(1, runs + 1):
         name, at = str(uuid.UUID(int=chance.getrandbits(128))), datetime(2025, 1, 1) + timedelta(days=run)
-        driver = last.driver if run == runs else str(run)
+        driver = last.driver if run == runs else f"earlier {run}"
         yield "runs", [{"uuid": name, "started_at": at}]
         yield "environments", [{"device_id": 1, "driver": driver, "compiler": last.compiler, "torch": last.torch}]
         for key_id, selection_id in zip(key_ids, selection_ids, strict=False):

@@ -208,6 +208,7 @@ def test_an_imported_row_stays_until_it_is_beaten(machine):
         ("forget 64x1024", 1, "nothing in force for 64x1024"),
         ("deny 'cpu-*'", 2, "leaves no instance"),
         ("deny ' '", 2, "blank"),
+        ("deny x --reason \udcff", 2, "cannot hold one of the values"),
         ("rules --remove 7", 2, "no rule '7'"),
         (PIN.replace("9-16", "16-9"), 2, "must ascend"),
         (PIN.replace("9-16", "1,16"), 2, "one range of M"),
