@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.core.problem import Config, Device, Key, Problem
@@ -14,6 +14,7 @@ from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.families.instance import Footprint
 
 Params = Mapping[str, Any]
+MAX_CATEGORIES = 64
 
 
 class Space:
@@ -59,7 +60,7 @@ class Space:
 
     @functools.cached_property
     def distributions(self) -> dict[str, BaseDistribution]:
-        return {name: CategoricalDistribution(values) for name, values in self.choices.items()}
+        return {name: _distribution(values) for name, values in self.choices.items()}
 
     def params(self, config: Config) -> Params:
         return {**self._instances[config.instance], "kbatch": config.kbatch}
@@ -104,6 +105,15 @@ class Space:
 @functools.lru_cache(maxsize=1 << 14)
 def instance_params(key: Key, name: str) -> Params:
     return catalog.instances(key)[name].params
+
+
+def _distribution(values: Sequence[Any]) -> BaseDistribution:
+    """Optuna goes through all of a categorical's values in every trial, so a long range is not made one."""
+    if len(values) > MAX_CATEGORIES and all(type(value) is int for value in values):
+        low, second, *_, high = ordered = sorted(values)
+        if len(steps := range(low, high + 1, second - low)) == len(values) and ordered == list(steps):
+            return IntDistribution(low, high, step=steps.step)
+    return CategoricalDistribution(values)
 
 
 def _order(value: object) -> tuple[float, str]:

@@ -8,6 +8,7 @@ from _thread import LockType
 from collections.abc import Iterator, Mapping, Sequence
 
 import optuna
+from optuna.distributions import IntDistribution
 from optuna.samplers import BaseSampler, TPESampler
 
 from gemmtune.kernels.core.problem import Config
@@ -35,12 +36,18 @@ class Studies:
 
     def ask(self, space: Space) -> tuple[Config, optuna.Trial]:
         trial = self._studies[space].ask()
-        params = {name: trial.suggest_categorical(name, space.choices[name]) for name in trial.relative_params}
+        params = {name: _suggest(trial, name, space) for name in trial.relative_params}
         config = space.config(params)
         assert config is not None
         trial.set_user_attr("instance", config.instance)
         space.untried.remove(config)
         return config, trial
+
+
+def _suggest(trial: optuna.Trial, name: str, space: Space) -> object:
+    if isinstance(numbers := space.distributions[name], IntDistribution):
+        return trial.suggest_int(name, numbers.low, numbers.high, step=numbers.step)
+    return trial.suggest_categorical(name, space.choices[name])
 
 
 def _sampler(spaces: Mapping[str, Space], strategy: Strategy, m: int) -> BaseSampler:

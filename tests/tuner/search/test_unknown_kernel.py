@@ -4,6 +4,7 @@ import functools
 import itertools
 import statistics
 
+import optuna
 import pytest
 
 from gemmtune.kernels.core.errors import TuningError
@@ -54,6 +55,15 @@ def test_a_million_combinations_are_sampled_and_never_listed():
     assert len(seen) < 10_000
     with pytest.raises(TuningError, match="1,075,200 combinations, too many"):
         search(key, trials=None)
+
+
+@pytest.mark.parametrize("sampler", ["ranker", "tpe"])
+def test_a_long_range_is_a_range_to_optuna_too(sampler):
+    storage, key = optuna.storages.InMemoryStorage(), moe.declare("wide", {"size": range(8, 80_008, 8)})
+    tuner(lambda problem, config: params_of(config)["size"], sampler=sampler, trials=6, storage=storage).tune(key, [1])
+    best = optuna.load_study(study_name=None, storage=storage).best_trial
+    assert best.distributions == {"size": optuna.distributions.IntDistribution(8, 80_000, step=8)}
+    assert best.value == best.params["size"]
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "random"])
