@@ -39,7 +39,7 @@ class LocalWorker:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         for origin in kernels:
-            loading.find(origin)
+            loading.load_in_worker(origin)
         self.environment = devices.environment(device)
         self._device, self._timer = device, timer.for_device(device)
         self._pool = catalog.compile_pool()

@@ -1,24 +1,18 @@
-"""The declaration. Importing it imports vLLM."""
+"""The declaration."""
 
-import importlib
+import importlib.util
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.registry import make_key
-from gemmtune.kernels.core.keys.vllm_moe import BITS, VLLM_DTYPES, VllmMoeKey
+from gemmtune.kernels.core.keys.vllm_moe import BITS, VllmMoeKey
 from gemmtune.kernels.engines.vllm_moe import layer
 from gemmtune.kernels.ops.tunable.decorator import tunable
-
-try:
-    from vllm.model_executor.layers.fused_moe import override_config
-
-    fused_moe = importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe")
-except ImportError as error:
-    raise InputError(f"it tunes the installed vLLM's kernel, so run it where vLLM imports ({error})") from None
 
 # That of vLLM's own benchmark_moe.py, which has 1,920 combinations.
 SPACE: Mapping[str, Sequence[int]] = {
@@ -52,33 +46,20 @@ def _is_valid(config: Mapping[str, int], n: int, k: int, weights: str, group_siz
     )
 
 
-def own_choice(m: int, n: int, k: int, **fields: Any) -> dict[str, int]:
-    """What vLLM runs today, from its file or else its rule, moved to the nearest point of the space."""
-    key = _key(n, k, fields)
-    packing = 2 if key.weights == "int4" else 1
-    shapes = (key.experts, 2 * n, k // packing), (key.experts, k, n // packing)
-    config = _UNSTATED | fused_moe.try_get_optimal_moe_config(
-        *shapes, key.top_k, VLLM_DTYPES[key.weights], m, key.block_shape
-    )
+def _own_choice(m: int, n: int, k: int, **fields: Any) -> dict[str, int]:
+    """vLLM's, moved to the nearest point of the space."""
+    from gemmtune.kernels.engines.vllm_moe import engine
+
+    config = _UNSTATED | engine.own_config(_key(n, k, fields), m)
     return {name: min(SPACE[name], key=lambda each: abs(math.log(each / max(config[name], 1)))) for name in SPACE}
 
 
-def run(arguments: layer.Layer, key: VllmMoeKey, config: Mapping[str, Any] | None) -> torch.Tensor:
-    """With no config, vLLM finds its own."""
-    scope = override_config(config)
-    scope.__enter__()  # As a `with`, it would leave the config in force after an error.
-    try:
-        result: torch.Tensor = fused_moe.fused_experts_impl(
-            *arguments[:5],
-            use_fp8_w8a8=key.weights == "fp8",
-            use_int4_w4a16=key.weights == "int4",
-            w1_scale=arguments.w1_scale,
-            w2_scale=arguments.w2_scale,
-            block_shape=key.block_shape,
-        )
-    finally:
-        scope.__exit__(None, None, None)
-    return result
+def _vllm_files() -> list[Path]:
+    """Its kernels, and its version."""
+    if not (spec := importlib.util.find_spec("vllm")) or not spec.origin:
+        raise InputError("it tunes the installed vLLM's kernel, so run it where vLLM is installed")
+    folder = Path(spec.origin).parent
+    return [folder / "model_executor/layers/fused_moe/fused_moe.py", *folder.glob("_version.py")]
 
 
 @tunable(
@@ -89,12 +70,14 @@ def run(arguments: layer.Layer, key: VllmMoeKey, config: Mapping[str, Any] | Non
     reference=layer.reference,
     sizes=layer.sizes,
     valid=_is_valid,
-    default=own_choice,
+    default=_own_choice,
     tolerance=lambda weights: TOLERANCES[weights],
     deterministic=False,
-    sources=fused_moe.__file__ or (),
+    sources=_vllm_files(),
 )
 def vllm_moe(*arguments: Any, **config: Any) -> torch.Tensor:
+    from gemmtune.kernels.engines.vllm_moe import engine
+
     m, n, k, *fields = layer.sizes(*arguments)
     key = _key(n, k, dict(zip(FIELDS, fields, strict=True)))
-    return run(layer.Layer(*arguments), key, key.runnable(config, m))
+    return engine.run(layer.Layer(*arguments), key, key.runnable(config, m))

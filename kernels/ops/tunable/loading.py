@@ -18,6 +18,7 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.ops.tunable.declaration import Declaration, register, summary
 
 BUILT_IN = {"vllm-moe": "gemmtune.kernels.engines.vllm_moe.kernel:vllm_moe"}
+_SLOW_IMPORTS = {"vllm-moe": "gemmtune.kernels.engines.vllm_moe.engine"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,12 @@ def find(origin: Origin | bytes) -> Declaration:
     declared: Declaration = cloudpickle.loads(origin) if isinstance(origin, bytes) else _imported(origin)
     register(declared)  # Another of its name may have come since.
     return declared
+
+
+def load_in_worker(origin: Origin | bytes) -> None:
+    """Also imports what the kernel would on its first call, which then falls under no deadline."""
+    if module := _SLOW_IMPORTS.get(find(origin).name):
+        importlib.import_module(module)
 
 
 def _imported(origin: Origin) -> Declaration:

@@ -21,7 +21,8 @@ def untuned(problem: Problem[Key], device: torch.device) -> dict[str, Config]:
     """The default, and for vLLM its shipped file's config. One that lies outside the space is left out."""
     if not isinstance(key := problem.key, VllmMoeKey):
         return {"default": fallbacks(problem, describe(device))[0]}
-    from gemmtune.kernels.engines.vllm_moe.kernel import SPACE, fused_moe
+    from gemmtune.kernels.engines.vllm_moe.engine import fused_moe
+    from gemmtune.kernels.engines.vllm_moe.kernel import SPACE
 
     dtype, m = VLLM_DTYPES[key.weights], problem.m
     found = {"default": fused_moe.get_default_config(m, key.experts, key.n, key.k, key.top_k, dtype, key.block_shape)}
@@ -35,7 +36,7 @@ def hide_shipped_file(key: Key, folder: Path) -> dict[str, str]:
     """The environment in which a search gets no first guesses from vLLM's own tuning."""
     if not isinstance(key, VllmMoeKey):
         return {}
-    from gemmtune.kernels.engines.vllm_moe.kernel import fused_moe
+    from gemmtune.kernels.engines.vllm_moe.engine import fused_moe
 
     name = fused_moe.get_config_file_name(key.experts, key.n, VLLM_DTYPES[key.weights], key.block_shape)
     (folder / name).write_text("{}")

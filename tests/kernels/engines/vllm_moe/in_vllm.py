@@ -12,7 +12,8 @@ from gemmtune.kernels.core.keys.vllm_moe import VLLM_DTYPES
 from gemmtune.kernels.core.params import params_of
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.dispatch import catalog
-from gemmtune.kernels.engines.vllm_moe.kernel import fused_moe
+from gemmtune.kernels.engines.vllm_moe.engine import fused_moe
+from gemmtune.kernels.ops.tunable import loading
 from gemmtune.tuner.measure.workloads import workload
 
 
@@ -40,6 +41,7 @@ fused_moe.moe_align_block_size, fused_moe.moe_kernel_quantize_input = align, qua
 fused_moe.apply_moe_activation, fused_moe.ops.moe_sum = activate, lambda parts, out: torch.sum(parts, 1, out=out)
 current_platform.get_device_name = lambda *_: "NVIDIA H100 80GB HBM3"
 
+loading.load("vllm-moe")
 request, answer = json.loads(Path(sys.argv[1]).read_text()), {"loaded": [], "errors": [], "defaults": []}
 for key in (make_key("vllm-moe", fields) for fields in request["exported"]):
     packing = 2 if key.weights == "int4" else 1
