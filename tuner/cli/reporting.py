@@ -72,7 +72,8 @@ def _line(run: history.RunSummary) -> str:
         parts += [f"{verb}: {rules[0]}" if len(rules) == 1 else f"{verb} {len(rules)} rules"] if rules else []
     reasons = [reason for each in run.held_back for reason in each.reasons]
     parts += [reasons[0] + (f" (and {len(reasons) - 1} more reasons)" if reasons[1:] else "")] if reasons else []
-    return f"{run.uuid}  {run.at:%Y-%m-%d %H:%M} UTC  {run.command or '-':<8}  {'; '.join(parts)}"
+    command = f"  [{run.command}]" if run.command else ""
+    return f"{run.uuid}  {run.at:%Y-%m-%d %H:%M} UTC  {'; '.join(parts)}{command}"
 
 
 def _shapes(decisions: Sequence[Decision]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from gemmtune.db import best_config
 from gemmtune.kernels import int4_gemm, load_table, quantize_int4
 from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.table import Table
@@ -71,3 +72,12 @@ def test_the_dispatcher_ignores_them_even_for_its_own_device_and_shape(gemmtune,
 def test_commands_that_launch_kernels_point_to_gemmtune_ck(gemmtune, command):
     assert "use `gemmtune ck`" in gemmtune(f"{command} --op ck --shape 1024x512 --device cpu", 2).err
     assert not Path("gemmtune.db").exists()
+
+
+def test_a_denial_holds_through_later_imports(gemmtune, imported):
+    imported(output())
+    winner = best_config(16, 8192, 29696).instance
+    gemmtune(f"deny {winner}")
+    runner_up = best_config(16, 8192, 29696).instance
+    imported(output(m=32))
+    assert winner not in (runner_up, *(best_config(m, 8192, 29696).instance for m in (16, 32)))
