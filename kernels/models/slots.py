@@ -11,7 +11,9 @@ from gemmtune.kernels.models.experts import StackedLinear, routed_experts
 from gemmtune.kernels.models.linear import linear_for
 from gemmtune.kernels.models.quantization.config import PACKED, forget_quantization
 
-_TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k")  # as configs spell it
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k", "top_k")
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+_PLAIN_LINEARS = {"Linear", "FalconLinear"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,39 @@ def slots(model: nn.Module) -> dict[str, Slot]:
     return {each.weight: each for each in found}
 
 
+def expert_stacks(model: nn.Module) -> dict[str, Slot]:
+    """As `slots` gives them, also for experts whose forward is their own, so that no packed layer can replace them."""
+    found = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        shapes = {name: each.shape for name, each in module.named_parameters(recurse=False) if each.dim() == 3}
+        if shapes.keys() == {"gate_up_proj", "down_proj"} or (hasattr(module, "has_gate") and len(shapes) == 2):
+            # Llama 4 does not say that it has K before N, but only then is gate and up's last side twice down's first.
+            guess = "gate_up_proj" in shapes and shapes["gate_up_proj"][2] == 2 * shapes["down_proj"][1]
+            transposed = getattr(module, "is_transposed", guess)
+            found += [_slot(module, path, leaf, f"{leaf}_bias", transposed) for leaf in shapes]
+    return {each.weight: each for each in found}
+
+
+def is_plain(module: nn.Module) -> bool:
+    """False for a subclass of nn.Linear that may compute something else."""
+    return not isinstance(module, nn.Linear) or type(module).__name__ in _PLAIN_LINEARS
+
+
+def routers(model: nn.Module) -> set[str]:
+    """The modules that pick experts. They are tiny, and an error in one picks another expert, so they stay dense."""
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    has_experts = any("expert" in name for name in names)
+    return {name for name in names if has_experts and _ROUTERS.intersection(name.split("."))}
+
+
+def top_k(model: nn.Module, slot: Slot) -> int:
+    """The experts that one token takes, from the nearest module or config around the slot that says; else 0."""
+    parts = slot.owner.split(".")
+    modules = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
+    owners = (owner for each in modules for owner in (each, getattr(each, "config", None)))
+    return next((k for each in owners for name in _TOP_K if type(k := getattr(each, name, None)) is int), 0)
+
+
 def dense_experts(model: nn.Module) -> list[str]:
     """The modules that hold experts as a stack of dense weights, whether or not they have slots."""
     modules = ((name, each) for name, each in model.named_modules() if "Expert" in type(each).__name__)
@@ -63,7 +98,7 @@ def fill(model: nn.Module, slot: Slot, layer: nn.Module) -> None:
     if isinstance(layer, StackedLinear):
         for name in slot.tensors:
             delattr(owner, name.rpartition(".")[2])
-        layer.top_k = next((k for name in _TOP_K if type(k := getattr(owner.config, name, None)) is int), 0)
+        layer.top_k = top_k(model, slot)
         # Where accelerate has wrapped the module, its wrapper calls `_old_forward`.
         entry = "_old_forward" if hasattr(owner, "_old_forward") else "forward"
         setattr(owner, entry, functools.partial(_experts_forward, owner))

@@ -1,4 +1,4 @@
-"""The command that shows what a model, a table or a log would have tuned. It never imports torch."""
+"""The command that shows what a model, a table or a log would have tuned."""
 
 import json
 from collections.abc import Sequence

@@ -16,7 +16,9 @@ TRAFFIC = ["op", "n", "k", "fields", "m", "count", "misses", "captured"]
 _ALIASES = {
     **dict.fromkeys(("b", "batch_count"), "batch"),
     **dict.fromkeys(("calls", "call_count"), "count"),
-    "groupsize": "group_size", "trans_a": "transa", "trans_b": "transb",
+    "groupsize": "group_size",
+    "trans_a": "transa",
+    "trans_b": "transb",
 }
 _BLAS_LAYOUT, _BLAS_TYPES = {"transa", "transb", "lda", "ldb"}, {"a_type", "b_type"}
 _BLAS_RESULT = re.compile(r"\w*blas\w*_gflops")

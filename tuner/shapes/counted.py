@@ -38,8 +38,8 @@ class KeyMaker:
 
     def __init__(self, op: str, fields: Mapping[str, FieldValue | None]) -> None:
         self.op = op
-        self._given = {name: value for name, value in fields.items() if value is not None}
-        self.unused = set(self._given)
+        self.given = {name: value for name, value in fields.items() if value is not None}
+        self.unused = set(self.given)
         self.make = functools.cache(self._make)
         self.make(1024, 1024, ())  # A bad option must not be blamed on a line of the file.
 
@@ -51,10 +51,11 @@ class KeyMaker:
         key = self.make(n, k, (*stated, ("batch", batch)), self.op_for(batch, op))
         return key, 1 if "batch" in field_types(key.op) else batch
 
-    def _make(self, n: int, k: int, stated: Stated, op: str | None = None) -> Key:
+    def _make(self, n: int, k: int, stated: Stated, op: str | None = None, settled: Stated = ()) -> Key:
+        """`settled` outranks even the caller's fields."""
         names = field_types(op or self.op)
         self.unused -= names.keys()
-        known = {name: value for name, value in (*stated, *self._given.items()) if name in names}
+        known = {name: value for name, value in (*stated, *self.given.items(), *settled) if name in names}
         return make_key(op or self.op, {"n": n, "k": k, **known})
 
 

@@ -1,4 +1,4 @@
-"""What to tune, from the files that users have. Nothing here imports torch."""
+"""What to tune, from the files that users have. Only a model's config imports torch."""
 
 import os
 from collections.abc import Iterable, Mapping

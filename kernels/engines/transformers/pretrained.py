@@ -16,6 +16,7 @@ from gemmtune.kernels.models import hub
 from gemmtune.kernels.models.checkpoint import loadable
 from gemmtune.kernels.models.naming import naming
 from gemmtune.kernels.models.quantization.config import SIDE_FILES, forget_quantization, section_of
+from gemmtune.kernels.models.shadowing import import_the_real_kernels
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _UNSUPPORTED = ("quantization_config", "gguf_file", "tp_plan", "tp_size", "distributed_config")
@@ -37,6 +38,7 @@ def from_pretrained(
     "int4" or "int8", it is a dense one, whose layers are rounded to nearest as they load; `group_size`, `zero_points`
     and `skip` are then those of `swap_linears`. `options`, such as `dtype` and `device_map`, go to transformers.
     """
+    import_the_real_kernels()
     from gemmtune.kernels.engines.transformers import quantizer, rounded, stored  # noqa: F401 (They register themselves.)
 
     if quantize is None and (group_size is not None or zero_points or skip is not None):

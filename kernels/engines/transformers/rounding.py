@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import nn
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL, TILE_K, DenseKey
@@ -16,11 +15,10 @@ from gemmtune.kernels.formats.int8.packing import Int8Weight
 from gemmtune.kernels.formats.packed import packing
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.models.quantization.scheme import exact_group
-from gemmtune.kernels.models.slots import Slot, dense_experts, slots
+from gemmtune.kernels.models.slots import Slot, dense_experts, is_plain, routers, slots
 from gemmtune.kernels.models.swap import named
 
 _FORMATS: dict[str, type[PackedWeight]] = {"int4": Int4Weight, "int8": Int8Weight}
-_ROUTERS = {"gate", "router", "shared_expert_gate"}  # Tiny, and an error in one picks another expert.
 
 
 @dataclass(frozen=True)
@@ -42,15 +40,14 @@ class Rounding:
     def choose(self, model: Any) -> list[Slot]:
         """All but the head, tied weights, routers, what the model keeps in float32, and what `skip` names."""
         found, experts = list(slots(model).values()), dense_experts(model)
-        skipped = set(named([each.owner for each in found], self.skip))
+        skipped = {*named([each.owner for each in found], self.skip), *routers(model)}
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        dense_parts = {*(_ROUTERS if experts else ()), *(model._keep_in_fp32_modules_strict or ())}
+        dense_parts = set(model._keep_in_fp32_modules_strict or ())
 
         def is_wanted(slot: Slot) -> bool:
             module = model.get_submodule(slot.owner)
-            is_subclass = isinstance(module, nn.Linear) and type(module) is not nn.Linear  # It computes something else.
             is_kept = slot.owner in skipped or slot.weight in tied or dense_parts.intersection(slot.owner.split("."))
-            return not (is_kept or is_subclass or module is model.get_output_embeddings())
+            return is_plain(module) and not is_kept and module is not model.get_output_embeddings()
 
         wanted = list(filter(is_wanted, found))
         unfit = {each.owner for each in wanted if self._group_size(each) is None}

@@ -12,6 +12,7 @@ from gemmtune.kernels.models.quantization.scheme import (
     WAY_OUT,
     GroupSize,
     Layout,
+    NoKernelError,
     Quantization,
     Scheme,
     check_bits,
@@ -43,11 +44,13 @@ class Group(msgspec.Struct):
             return None
         if weights.type != "int":
             kind = f"{weights.num_bits}-bit {weights.type} weights"
-            raise InputError(f"{name}.weights.type is {weights.type!r}, and there is no kernel for {kind}; {WAY_OUT}")
+            raise NoKernelError(
+                f"{name}.weights.type is {weights.type!r}, and there is no kernel for {kind}; {WAY_OUT}"
+            )
         check_bits(f"{name}.weights.num_bits", weights.num_bits, not weights.symmetric)
         require(f"{name}.weights.strategy", weights.strategy, "group", "channel")
         if self.input_activations:
-            raise InputError(f"{name} quantises activations (input_activations), which is not supported; {WAY_OUT}")
+            raise NoKernelError(f"{name} quantises activations (input_activations), which is not supported; {WAY_OUT}")
         if not (size := weights.group_size if weights.strategy == "group" else PER_CHANNEL):
             raise InputError(f"{name}.weights.group_size is missing; it must be a whole number")
         return Scheme(weights.num_bits, size, not weights.symmetric, weights.actorder in (True, "group", "dynamic"))
@@ -78,7 +81,7 @@ class CompressedTensors(Quantization, kw_only=True):
         refuse_rotation("transform_config", self.transform_config)
         for name, group in self.config_groups.items():
             if group.output_activations or group.input_activations:
-                raise InputError(f"{name} quantises activations, which is not supported; {WAY_OUT}")
+                raise NoKernelError(f"{name} quantises activations, which is not supported; {WAY_OUT}")
         return "compressed-tensors"
 
     @functools.cached_property

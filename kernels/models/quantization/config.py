@@ -10,7 +10,7 @@ import msgspec
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.models.quantization.compressed import CompressedTensors
 from gemmtune.kernels.models.quantization.gptq import AutoRound, Awq, Gptq
-from gemmtune.kernels.models.quantization.scheme import WAY_OUT, Quantization
+from gemmtune.kernels.models.quantization.scheme import WAY_OUT, NoKernelError, Quantization
 
 METHODS: Mapping[str, type[Quantization]] = {
     "gptq": Gptq,
@@ -40,7 +40,7 @@ def quantization_of(config: Mapping[str, Any], folder: Path | None = None) -> Qu
         raise InputError("gemmtune saved this model packed; load it with from_pretrained, and pass the model to tune")
     method = str(settings.get("quant_method")).lower().replace("_", "-")
     if method not in METHODS:
-        raise InputError(f"quant_method {settings.get('quant_method')!r} is not supported; {WAY_OUT}")
+        raise NoKernelError(f"quant_method {settings.get('quant_method')!r} is not supported; {WAY_OUT}")
     try:
         named = {_OLD_NAMES.get(name, name): value for name, value in settings.items()}
         quantization = msgspec.convert(_without_nulls(named), METHODS[method], strict=False)

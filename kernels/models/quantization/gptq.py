@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL
 from gemmtune.kernels.models.quantization.scheme import (
     HEAD,
     WAY_OUT,
     GroupSize,
     Layout,
+    NoKernelError,
     Quantization,
     Scheme,
     check_bits,
@@ -111,11 +111,13 @@ class AutoRound(Gptq, kw_only=True):
     rotation_config: Any = None
     spinquant_config: Any = None
 
-    def __post_init__(self) -> None:
+    @property
+    def usual(self) -> Scheme:
         if not self.data_type.startswith("int"):
-            raise InputError(f"there is no kernel for data_type {self.data_type!r}; {WAY_OUT}")
+            raise NoKernelError(f"there is no kernel for data_type {self.data_type!r}; {WAY_OUT}")
         if self.act_bits < DENSE_BITS:
-            raise InputError(f"act_bits quantises activations, which is not supported; {WAY_OUT}")
+            raise NoKernelError(f"act_bits quantises activations, which is not supported; {WAY_OUT}")
+        return super().usual
 
     def scheme_of(self, names: Sequence[str]) -> Scheme | None:
         named = (self.extra_config[name] for name in names if name in self.extra_config)

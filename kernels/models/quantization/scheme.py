@@ -18,6 +18,10 @@ GroupSize = Annotated[int, msgspec.Meta(ge=PER_CHANNEL)]
 Layout = Literal["gptq", "gptq_v2", "awq", "compressed-tensors"]  # of a layer's tensors
 
 
+class NoKernelError(InputError):
+    """The settings are sound, but no kernel computes with such weights. The message ends in WAY_OUT."""
+
+
 @dataclass(frozen=True)
 class Scheme:
     """One layer's weights, of a kind for which there is a kernel."""
@@ -57,7 +61,7 @@ class Quantization(msgspec.Struct, kw_only=True, dict=True):
 def check_bits(setting: str, bits: int, zero_points: bool) -> None:
     if bits not in (4, 8) or (bits == 8 and zero_points):
         kind = f"{bits}-bit weights{' with zero points' * (bits == 8)}"
-        raise InputError(f"{setting} is {bits}, and there is no kernel for {kind}; {WAY_OUT}")
+        raise NoKernelError(f"{setting} is {bits}, and there is no kernel for {kind}; {WAY_OUT}")
 
 
 def require(setting: str, value: object, *supported: object) -> None:

@@ -36,3 +36,15 @@ DEEPSEEK = DENSE | {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 512,
 }
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
+
+
+def compressed(ignore=("lm_head",), activations=None, **weights):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True} | weights
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": list(ignore)}
+
+
+def quantized(settings, config=DENSE):
+    return config | {"quantization_config": settings}

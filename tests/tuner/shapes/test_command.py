@@ -1,11 +1,13 @@
 import json
+import re
 
 import pytest
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.tuner.cli import app
+from tests.samples import python
 from tests.test_imports import modules_after
-from tests.tuner.shapes.configs import DENSE
+from tests.tuner.shapes.configs import DEEPSEEK, DENSE, GPTQ, MIXTRAL, compressed, quantized
 
 
 @pytest.fixture
@@ -59,7 +61,40 @@ def test_warnings_go_to_standard_error_as_one_line(run):
     assert warning.startswith("gemmtune: warning: ")
 
 
-def test_reading_a_model_does_not_import_torch(source, tmp_path):
-    loaded = modules_after(f"from gemmtune.tuner.cli.shapes import shapes; shapes({str(source(DENSE))!r})", tmp_path)
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("config", "options", "advised"),
+    [
+        (DENSE | FP8, "", {"int4"}),
+        (DEEPSEEK | FP8, "--tp 2", {"int4", "grouped", "vllm-moe"}),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "", {"int4", "grouped"}),
+        (quantized(GPTQ | {"bits": 3}), "", {"int4"}),
+        (quantized(GPTQ | {"group_size": 16}), "", {"int4"}),
+        (quantized(GPTQ | {"quant_method": "auto-round", "act_bits": 8}), "", {"int4"}),
+        (quantized(compressed(type="float")), "--op int8", {"int8"}),
+        (quantized(compressed(activations={"num_bits": 8})), "", {"int4"}),
+        (DENSE | {"hidden_size": 1008, "intermediate_size": 1008}, "", {"int4"}),
+        (MIXTRAL | {"intermediate_size": 96}, "--tp 2", {"int4", "grouped"}),
+    ],
+)
+def test_the_options_that_a_refusal_advises_work(run, config, options, advised):
+    with pytest.raises(InputError) as refusal:
+        run(config, options)
+    advice = re.findall(r"--[a-z-]+ [\w-]+", str(refusal.value))
+    assert {each["op"] for way in advice for each in json.loads(run(config, f"{options} {way} --json").out)} == advised
+
+
+@pytest.mark.slow
+def test_a_model_is_read_from_the_root_of_a_checkout(source):
+    """There, our `kernels` folder hides the package that transformers imports."""
+    assert "mlp.down_proj" in python("-m", "gemmtune.tuner.cli", "shapes", source(DENSE), USE_HUB_KERNELS="1")
+
+
+def test_reading_a_table_does_not_import_torch(source, tmp_path):
+    table = source("N,K\n64,128")
+    loaded = modules_after(f"from gemmtune.tuner.cli.shapes import shapes; shapes({str(table)!r})", tmp_path)
     assert "gemmtune.tuner.shapes.model" in loaded
     assert not loaded & {"torch", "transformers"}

@@ -7,22 +7,10 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.tuner.shapes.presets import PRESETS
 from gemmtune.tuner.shapes.sources import read
-from tests.tuner.shapes.configs import DEEPSEEK, DENSE, MIXTRAL
+from tests.tuner.shapes.configs import AWQ, DEEPSEEK, DENSE, GPTQ, MIXTRAL, compressed, quantized
 
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True}
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
 ATTENTION = {"qkv_proj", "o_proj"}
 MLP = {"gate_up_proj", "down_proj"}
-
-
-def compressed(ignore=("lm_head",), activations=None, **weights):
-    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True} | weights
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": list(ignore)}
-
-
-def quantized(settings, config=DENSE):
-    return config | {"quantization_config": settings}
 
 
 def by_layer(shapes):
@@ -142,6 +130,74 @@ def test_a_group_that_a_shard_breaks_is_served_in_smaller_ones_for_that_layer_al
     assert found == {"qkv_proj": (1024, 128), "o_proj": (256, 128), "gate_up_proj": (1024, 128), "w2": (192, 64)}
 
 
+def test_a_dense_models_group_shrinks_for_the_layers_whose_k_needs_it(source):
+    found = by_layer(read(source(DENSE | {"intermediate_size": 384}), tp=2, fields={"group_size": 128}))
+    assert {name for name, each in found.items() if each.key.group_size != 128} == {"down_proj"}
+    assert (found["down_proj"].key.k, found["down_proj"].key.group_size) == (192, 64)
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "warning", "layers"),
+    [
+        (quantized(GPTQ | {"desc_act": True}), 2, "left out .*o_proj at tp 2.*act-order", {"qkv_proj", "gate_up_proj"}),
+        (DENSE | {"intermediate_size": 1000}, 1, "left out mlp.down_proj.*no group size", {*ATTENTION, "gate_up_proj"}),
+        ({"model_type": "bamba", "num_hidden_layers": 1}, 2, "left out mamba.in_proj.*sharded", MLP),
+        ({"model_type": "t5", "num_layers": 1}, 1, r"whether a server fuses .*SelfAttention\.q", {*"qkvo", "wi", "wo"}),
+    ],
+)
+def test_what_is_left_out_or_unsettled_is_named(source, config, tp, warning, layers):
+    with pytest.warns(UserWarning, match=warning):
+        assert set(by_layer(read(source(config), tp=tp))) == layers
+
+
+def test_the_models_own_plan_shards_what_no_name_settles(source):
+    with pytest.warns(UserWarning, match=r"whether a server fuses self_attn\.gate_proj"):
+        found = sizes(read(source(DENSE | {"model_type": "afmoe", "head_dim": 128}), tp=2))
+    assert found["self_attn.gate_proj"] == (512, 1024)
+
+
+def test_sizes_that_a_config_leaves_out_are_transformers_defaults(source):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    with pytest.warns(UserWarning, match="only the language model"):
+        found = read(source({"model_type": "gemma3", "text_config": text}), fused=False)
+    expected = {(2048, 2560): 34, (1024, 2560): 68, (2560, 2048): 34, (10240, 2560): 68, (2560, 10240): 34}
+    assert {(each.key.n, each.key.k): each.count for each in found} == expected
+
+
+def test_blocks_may_differ_and_a_server_loads_keys_that_serve_as_values_twice(source):
+    config = DENSE | {"model_type": "gemma4_text", "num_hidden_layers": 2, "hidden_size_per_layer_input": 0}
+    config |= {"layer_types": ["sliding_attention", "full_attention"], "attention_k_eq_v": True}
+    config |= {"head_dim": 64, "global_head_dim": 256, "num_global_key_value_heads": 1}
+    config |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 704}
+
+    def widths(name, fused):
+        return [each.key.n for each in read(source(config), fused=fused) if name in each.layers]
+
+    assert widths("self_attn.v_proj", False) == [2 * 64]
+    assert widths("self_attn.qkv_proj", True) == [(8 + 2 * 2) * 64, (8 + 2 * 1) * 256]
+    assert widths("experts.*.gate_up_proj", False) == [1408]
+
+
+def test_an_ignore_list_may_hold_the_names_that_transformers_renames(source):
+    found = read(source(quantized(compressed(["lm_head", r"re:.*block_sparse_moe\.experts\.\d+\.w\d"]), MIXTRAL)))
+    assert set(by_layer(found)) == ATTENTION
+
+
+def test_a_type_that_transformers_lacks_is_read_as_its_language_model_or_its_architecture(source):
+    with pytest.warns(UserWarning, match="only the language model"):
+        nested = read(source({"model_type": "mine", "text_config": DEEPSEEK | {"model_type": "kimi_k2"}}))
+    named = read(source(DEEPSEEK | {"model_type": "mine", "architectures": ["DeepseekV3ForCausalLM"]}))
+    assert nested == named == read(source(DEEPSEEK))
+
+
+def test_a_models_own_code_is_never_run(tmp_path):
+    (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
+    own = {"architectures": ["Own"], "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Own"}}
+    (tmp_path / "config.json").write_text(json.dumps(DENSE | own))
+    with pytest.warns(UserWarning, match="never run; it is read as transformers' LlamaForCausalLM"):
+        assert set(by_layer(read(tmp_path))) == ATTENTION | MLP
+
+
 def test_given_fields_override_the_config(source):
     shapes = read(source(quantized(AWQ)), fields={"dtype": "fp16", "group_size": None, "zero_points": False})
     assert by_layer(shapes)["o_proj"].key == Int4Key(1024, 1024, "fp16", 32, False)
@@ -183,18 +239,20 @@ def test_a_multimodal_config_gives_its_language_model(source, inside):
 @pytest.mark.parametrize(
     ("config", "tp", "cause"),
     [
-        (DENSE | {"model_type": "gpt2"}, None, "model_type 'gpt2'"),
-        (DENSE | {"intermediate_size": None}, None, "intermediate_size is null"),
-        (DENSE | {"hidden_size": 1024.5}, None, "hidden_size is 1024.5"),
+        (DENSE | {"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, None, "no model_type 'mine'.* never run"),
+        ({"hidden_size": 64}, None, "needs a model_type"),
+        (DENSE | {"intermediate_size": None}, None, "'intermediate_size' expected int, got NoneType"),
+        (DENSE | {"hidden_size": 1024.5}, None, "'hidden_size' expected int.*1024.5"),
         (DENSE | {"num_hidden_layers": 10**9}, None, "num_hidden_layers .* 1 to 512"),
-        ({"text_config": DENSE | {"model_type": "gemma3_text"}}, None, "text_config.head_dim is missing"),
+        ({"text_config": MIXTRAL | {"num_local_experts": 10**6}}, None, "text_config.num_local_experts .* 1 to 16384"),
+        (DEEPSEEK | {"moe_layer_freq": 2}, None, "moe_layer_freq is 2"),
+        ({"model_type": "ctrl", "n_layer": 1}, "2", "Wq at tp 2.* says how it is sharded"),
         (DENSE | {"per_layer_config": {"1": {"intermediate_size": 512}}}, None, "per_layer_config"),
         (DENSE, "3", "8 heads cannot be split among 3"),
-        (DENSE | {"intermediate_size": 384}, "2", "down_proj at tp 2: .*K=192 breaks a group of 128"),
-        (quantized(GPTQ | {"desc_act": True}), "2", "o_proj at tp 2: act-order"),
+        (DENSE | {"intermediate_size": 96}, "2", "down_proj at tp 2: .*K=48 breaks"),
         (quantized(GPTQ | {"bits": 3}), None, "3-bit"),
         (quantized(GPTQ | {"bits": 8, "sym": False}), None, "8-bit weights with zero points"),
-        (quantized(GPTQ | {"group_size": 16}), None, "group size must be .* not 16"),
+        (quantized(GPTQ | {"group_size": 16}), None, "no kernel for groups of 16"),
         (quantized({"quant_method": "fp8"}), None, "'fp8'"),
         (quantized(compressed(type="float")), None, "4-bit float"),
         (quantized(compressed(activations={"num_bits": 8})), None, "input_activations"),

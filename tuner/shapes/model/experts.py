@@ -10,7 +10,7 @@ from gemmtune.kernels.core.keys.dense import PER_CHANNEL
 from gemmtune.kernels.core.validation import inside
 from gemmtune.kernels.models.quantization.config import quantization_of, section_of
 from gemmtune.tuner.shapes.counted import CountedShape, KeyMaker, Stated
-from gemmtune.tuner.shapes.model.architectures import blocks
+from gemmtune.tuner.shapes.model.linear import Linear
 from gemmtune.tuner.shapes.model.settings import Settings
 from gemmtune.tuner.shapes.model.sharding import shard
 
@@ -19,13 +19,17 @@ _WAY_OUT = "vllm-moe tunes 16-bit, fp8 and grouped int4 experts"
 
 
 def read(
-    levels: Sequence[Settings], folder: Path | None, dtype: Stated, keys: KeyMaker, tps: Sequence[int]
+    layers: Sequence[Linear],
+    config: Mapping[str, Any],
+    folder: Path | None,
+    dtype: Stated,
+    keys: KeyMaker,
+    tps: Sequence[int],
 ) -> list[CountedShape]:
-    """`levels` runs from the language model's config out to the file's."""
-    downs = Counter(each for block in blocks(levels[0]) for each in block if each.experts and each.split == "k")
+    downs = Counter(each for each in layers if each.experts and each.split == "k")
     if not downs:
         raise InputError("this model has no routed experts")
-    weights, group_size = _weights(levels[-1].values, folder)
+    weights, group_size = _weights(config, folder)
     shapes = []
     for tp, (down, count) in ((tp, each) for tp in tps for each in downs.items()):
         with inside(f"the experts at tp {tp}: "):
@@ -37,6 +41,13 @@ def read(
             key = keys.make(width, hidden, (*dtype, *stated))
         shapes.append(CountedShape(key, count=count, layers=(down.name.partition(".*")[0],), tp=(tp,)))
     return shapes
+
+
+def has_fp8(config: Mapping[str, Any]) -> bool:
+    try:
+        return _weights(config, None)[0] == "fp8"
+    except InputError:
+        return False
 
 
 def _weights(config: Mapping[str, Any], folder: Path | None) -> tuple[str, int]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.problem import MAX_SIDE
 
 T = TypeVar("T")
 _KINDS: Mapping[type, str] = {bool: "true or false", int: "a whole number", str: "text", list: "a list"}
@@ -30,11 +29,6 @@ class Settings:
             raise self.error(name, _KINDS.get(kind, "an object"))
         return value
 
-    def size(self, name: str, default: int | None = None, low: int = 1, high: int = MAX_SIDE) -> int:
-        if not low <= (value := self.get(name, int, default)) <= high:
-            raise self.error(name, f"from {low} to {high}")
-        return value
-
     def items(self, name: str, kind: type[T]) -> list[T]:
         found = self.get(name, list, [])
         if not all(type(each) is kind for each in found):
@@ -43,10 +37,6 @@ class Settings:
 
     def section(self, name: str) -> "Settings":
         return Settings(self.get(name, dict, {}), f"{self.path}{name}.")
-
-    def spelling(self, *names: str) -> str:
-        """Whichever of a setting's names this config uses."""
-        return next((name for name in names if self.has(name)), names[0])
 
     def error(self, name: str, wanted: str) -> InputError:
         found = json.dumps(self.values[name])[:40] if name in self.values else "missing"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.tuner.shapes.model.architectures import Linear
+from gemmtune.tuner.shapes.model.linear import Linear
 
 MAX_TP = 1024
 
@@ -22,11 +22,11 @@ def parse_tp(tp: str | int | Iterable[int] | None) -> list[int]:
 
 def shard(linear: Linear, tp: int) -> tuple[int, int]:
     """N and K."""
-    if linear.split is None:
+    if linear.split not in ("n", "k"):
         return linear.n, linear.k
     units = linear.heads or (linear.n if linear.split == "n" else linear.k)
     parts = units if linear.shared_heads and tp % units == 0 else tp
-    if units % parts:
+    if units % parts or (linear.n if linear.split == "n" else linear.k) % parts:
         what = f"{units} heads" if linear.heads else f"{linear.split.upper()}={units}"
-        raise InputError(f"{what} cannot be split among {tp} ranks; use another tp")
+        raise InputError(f"{what} cannot be split among {tp} ranks; use a tp that divides that")
     return (linear.n // parts, linear.k) if linear.split == "n" else (linear.n, linear.k // parts)
