@@ -1,29 +1,23 @@
 """Routed experts. vLLM does the routing, the shared experts and the reduction between ranks."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
-from gemmtune.kernels.core.keys.dense import TILE_N
 from gemmtune.kernels.engines.vllm import routing
+from gemmtune.kernels.engines.vllm.loaded_stack import COMPRESSED, METHODS, LoadedStack
 from gemmtune.kernels.engines.vllm.policy import Kind, Matchup
 from gemmtune.kernels.engines.vllm.replacement import Replacement
-from gemmtune.kernels.models.codes import Codes, pack_experts
 from gemmtune.kernels.models.experts import StackedLinear, routed_experts
-from gemmtune.kernels.models.formats import decode_awq, decode_compressed
 
-GPTQ, AWQ = "AutoGPTQMoEMethod", "AutoAWQMoEMethod"
-COMPRESSED = ("CompressedTensorsWNA16MarlinMoEMethod", "CompressedTensorsWNA16MoEMethod")
 STACKS = ("w13_", "w2_")  # gate and up, then down
-WORDS_AT_ONCE = 1 << 26
 
 
 def replacement_for(layer: RoutedExperts) -> "GemmtuneMoEMethod | str":
     """Or the reason why there is none."""
     name = type(layer.quant_method).__name__
-    if name not in (GPTQ, AWQ, *COMPRESSED):
+    if name not in METHODS:
         return f"it has no kernel for {name}"
     if lacking := _lacking(layer):
         return f"it has no kernel for experts with {lacking}"
@@ -56,7 +50,6 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
         FusedMoEMethodBase.__init__(self, layer.moe_config)
         self._layer, self.own, self.rows_a_token = layer, layer.quant_method, layer.top_k
         kind: Kind = "experts" if layer.expert_map is None else "parallel experts"
-        self._format = type(self.own).__name__
         self.matchup = Matchup(kind, 4, (getattr(self.own, "experts_cls", None) or type(self.own)).__name__)
 
     def install(self, chosen: object) -> None:
@@ -75,42 +68,8 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
         return (routing.routed_experts if x.is_cuda else routed_experts)(x, up, down, topk_ids, topk_weights)
 
     def _pack(self, layer: nn.Module) -> dict[str, StackedLinear]:
-        words = "weight_packed" if self._format in COMPRESSED else "qweight"
-        return {stack + words: self._pack_stack(layer, stack, getattr(layer, stack + words)) for stack in STACKS}
-
-    def _pack_stack(self, layer: nn.Module, stack: str, words: Tensor) -> StackedLinear:
-        """One by one, a model's thousands of experts would take a minute. So several are packed as one matrix."""
-        count, n = len(words), len(self._codes(layer, stack, slice(1)).q)
-        most = 1 if self._has_act_order or n % TILE_N else max(1, WORDS_AT_ONCE // words[0].numel())
-        step = max(each for each in range(1, most + 1) if count % each == 0)
-        parts = [self._codes(layer, stack, slice(first, first + step)) for first in range(0, count, step)]
-        w, order = pack_experts(parts, self.moe.in_dtype)
-        return StackedLinear(replace(w, data=w.data.view(count, -1, *w.data.shape[2:]), n=n), order)
-
-    def _codes(self, layer: nn.Module, stack: str, experts: slice) -> Codes:
-        """Of these experts, joined along N."""
-
-        def read(leaf: str) -> Tensor:
-            parameter = getattr(layer, stack + leaf)
-            data: Tensor = parameter.data[experts]
-            return (data.mT if parameter.is_transposed else data).flatten(0, 1)
-
-        if self._format == AWQ:
-            return decode_awq(read("qweight").T, read("qzeros").T, read("scales").T)
-        if self._format == GPTQ:  # vLLM takes only symmetric GPTQ.
-            words, scales, zeros, groups = read("qweight"), read("scales"), None, "g_idx"
-        else:
-            words, scales, groups = read("weight_packed"), read("weight_scale"), "weight_g_idx"
-            zeros = read("weight_zero_point") if hasattr(layer, stack + "weight_zero_point") else None
-        g_idx = getattr(layer, stack + groups).data[experts][0] if self._has_act_order else None
-        return decode_compressed(words, scales, zeros, g_idx, None)
-
-    @property
-    def _has_act_order(self) -> bool:
-        """Later releases dropped it."""
-        if self._format in COMPRESSED:
-            return getattr(self.own, "actorder", None) == "group"
-        return getattr(self.own.quant_config, "desc_act", False)
+        stacks = (LoadedStack(layer, self.own, prefix) for prefix in STACKS)
+        return {each.name: each.pack(self.moe.in_dtype) for each in stacks}
 
     def _sources(self, layer: nn.Module) -> list[str]:
         return [name for name, _ in layer.named_parameters(recurse=False) if name.startswith(STACKS)]

@@ -3,6 +3,7 @@ from vllm import _custom_ops as ops
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt4
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.platforms import PlatformEnum
 from vllm.scalar_type import scalar_types
@@ -33,6 +34,7 @@ class TorchWorker(CPUWorker):
         # A model is built only if vLLM has kernels for it, so the CPU claims the formats that Marlin has.
         types = [scalar_types.uint4, scalar_types.uint4b8, scalar_types.uint8b128]
         marlin_utils.query_marlin_supported_quant_types = lambda *_, **__: types
+        AutoAWQConfig.get_min_capability = staticmethod(lambda: -1)
         CPUExpertsInt4.is_supported_config = staticmethod(lambda *_, **__: (True, None))
         if hasattr(sampler, "compiled_random_sample"):
             sampler.compiled_random_sample = torch._dynamo.eval_frame.innermost_fn(sampler.compiled_random_sample)

@@ -11,7 +11,7 @@ from tests.kernels.models.writers import SETTINGS, Sample, save
 GROUP = 64
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": 256}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 64}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Checkpoint:
     bits: int = 4
     act_order: bool = False
     experts: bool = False
+    expert_size: int = 128
     uneven: bool = False  # One input of each layer moves to another group.
     seed: int = 0
 
@@ -28,7 +29,8 @@ class Checkpoint:
         """Returns the model in fp32."""
         torch.manual_seed(self.seed)
         # Qwen2 has biases on q, k and v.
-        name, sizes = ("qwen3_moe", SIZES | EXPERTS) if self.experts else ("qwen2", SIZES)
+        experts = EXPERTS | {"moe_intermediate_size": self.expert_size}
+        name, sizes = ("qwen3_moe", SIZES | experts) if self.experts else ("qwen2", SIZES)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **sizes, initializer_range=0.1))
         model.half().save_pretrained(folder / "dense")
         dense, stored, orders = load_file(folder / "dense" / "model.safetensors"), {}, {}

@@ -22,7 +22,7 @@ OPTIONS |= {"gpu_memory_utilization": 0.1}
 
 
 def inspect(model):
-    """The class that each quantised layer's products go through, and whether a compiled graph was reloaded."""
+    """The class that each quantised layer's products go through."""
     kernels = {}
     for name, layer in model.named_modules():
         method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
@@ -30,7 +30,7 @@ def inspect(model):
             kernels[name] = type(method.kernel).__name__
         elif hasattr(layer, "expert_map") and method:
             kernels[name] = method.method_name
-    return kernels, getattr(model.model, "was_aot_compile_fn_loaded_from_disk", False)
+    return kernels
 
 
 def serve(job):
@@ -44,8 +44,8 @@ def serve(job):
     finally:
         engine.llm_engine.engine_core.shutdown()
     return {
-        "kernels": [kernels for kernels, _ in ranks],
-        "reused_graph": ranks[0][1],
+        "kernels": ranks,
+        "cached_graphs": len(list(Path(vllm.envs.VLLM_CACHE_ROOT).rglob("computation_graph.py"))),
         "tokens": [[*each.prompt_token_ids, *each.outputs[0].token_ids] for each in results],
         "logprobs": [[only.logprob for (only,) in map(dict.values, each.outputs[0].logprobs)] for each in results],
     }

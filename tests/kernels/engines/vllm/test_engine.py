@@ -51,6 +51,9 @@ JOBS = {
     "awq experts": moe(AWQ),
     "compressed-tensors experts": moe(COMPRESSED),
     "gptq experts, two ranks": moe(GPTQ, variables=FORCED | {"GEMMTUNE_RECORD": "ranks.csv"}, options=TWO_RANKS),
+    "a group split between ranks": moe(
+        replace(AWQ, expert_size=3 * GROUP), variables=FORCED | {"GEMMTUNE_RECORD": "split.csv"}, options=TWO_RANKS
+    ),
     "parallel experts": moe(COMPRESSED, options=TWO_RANKS | {"enable_expert_parallel": True}),
     "reloaded": Job(AWQ, reload=replace(AWQ, seed=1)),
     "not forced": Job(GPTQ, (OWN,) * 4, {}),
@@ -133,10 +136,12 @@ def test_a_reason_is_logged_once(served, name, reason):
 
 def test_a_compiled_graph_is_reused_only_for_the_same_kernels(served):
     names = ("disabled", "gptq, compiled", "gptq, compiled again")
-    assert [served[name]["reused_graph"] for name in names] == [False, False, True]
+    assert [served[name]["cached_graphs"] for name in names] == [1, 2, 2]
 
 
-@pytest.mark.parametrize(("name", "tp"), [("awq", 1), ("gptq experts, two ranks", 2)])
+@pytest.mark.parametrize(
+    ("name", "tp"), [("awq", 1), ("gptq experts, two ranks", 2), ("a group split between ranks", 2)]
+)
 def test_the_engine_records_exactly_the_keys_that_shapes_lists(served, run, name, tp):
     def keys(source):
         listed = json.loads(run(f"shapes {source} --json").out)
