@@ -79,21 +79,25 @@ def tuning(preset: str = "qwen2-72b", count: int = 2, keep: Path | None = None, 
 
 
 @app.command()
-def tables(paths: list[Path], points: int = 40, device: str = "cuda") -> None:
-    """Tables of the same keys: against the first where it was tuned, and against exhaustive search where not."""
+def tables(paths: list[Path], points: int = 40, at: list[str] | None = None, device: str = "cuda") -> None:
+    """Tables of the same keys: against the first where it was tuned, and against exhaustive search where not.
+
+    Each `at` is MxNxK. If there are any, only they are compared, with exhaustive search.
+    """
     read = [{entry.key: entry for entry in table_file.read(path)} for path in paths]
-    entries = list(read[0].values())
+    entries, keys = list(read[0].values()), {f"{key.n}x{key.k}": key for key in read[0]}
+    named = [Problem(keys[shape], int(m)) for m, _, shape in (each.partition("x") for each in at or ())]
 
     def configs(problem: Problem[Key]) -> list[Config]:
         return [table[problem.key].row(problem.m).config for table in read]
 
     with LocalWorker(devices.find_device(device)) as worker:
-        problems = [Problem(e.key, m) for e in entries for m in e.key.buckets if e.row(m).timing]
+        problems = [Problem(e.key, m) for e in entries for m in e.key.buckets if e.row(m).timing and not at]
         tuned = [regrets(each, configs(each), configs(each)[0], worker, repeats=1) for each in problems]
-        for path, own in list(zip(paths, zip(*tuned, strict=True), strict=True))[1:]:
+        for path, own in list(zip(paths, zip(*tuned, strict=True), strict=False))[1:]:
             print(f"{path} at {len(own)} tuned M:", _LOSS.format(*mean_and_worst(own)), flush=True)
         untuned = []
-        for _, problem in untuned_problems(entries, points):
+        for problem in named or [problem for _, problem in untuned_problems(entries, points)]:
             untuned.append(regrets(problem, configs(problem), exhaustive_winner(problem, worker), worker))
             print(f"{problem}:", *(f"{each.loss:.1%}" for each in untuned[-1]), flush=True)
     for path, own in zip(paths, zip(*untuned, strict=True), strict=True):
