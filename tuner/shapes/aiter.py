@@ -5,7 +5,7 @@ import re
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.tuner.shapes.log import Call
 
-_START = re.compile(r"\bshape is +[BM] *:", re.IGNORECASE)
+_START = re.compile(r"\bshape\sis\s+[BM]\s*:", re.IGNORECASE)
 _VALUE = re.compile(r"\b([bmnk]|dtype) *[:=] *['\"]?((?:[^\s,'\"]|,(?=\d))+)", re.IGNORECASE)
 
 

@@ -46,8 +46,7 @@ class Columns:
         self._label = ""  # The first one, so that all share a warning.
 
     def is_totals(self, row: Sequence[str]) -> bool:
-        """The label is in the first cell that holds anything."""
-        return not self.is_as_recorded and bool(_TOTALS.fullmatch(next(filter(None, row), "")))
+        return not self.is_as_recorded and any(map(_TOTALS.fullmatch, row))
 
     def is_other_output(self, row: Sequence[str]) -> bool:
         """hipblaslt-bench prints its solutions and devices between the rows."""

@@ -66,9 +66,12 @@ def read(document: Document, keys: KeyMaker, formats: Sequence[Format]) -> Itera
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """With their numbers. As in a shell, a backslash at the end of a line joins the next one to it."""
+    """With their numbers. As in a shell, a backslash at the end of a line joins the next one to it.
+
+    A log that was copied from a web page has no-break spaces.
+    """
     pieces: list[str] = []
-    for number, line in enumerate([*text.split("\n"), ""], 1):
+    for number, line in enumerate([*text.replace("\u00a0", " ").split("\n"), ""], 1):
         pieces.append(line.rstrip().removesuffix("\\"))
         if not line.rstrip().endswith("\\") or line.lstrip().startswith("#"):
             yield number - len(pieces) + 1, " ".join(pieces)

@@ -53,7 +53,7 @@ with 206.1 GB memory, max. SCLK 2100 MHz
     [
         (PROFILE, 320),
         (f"starting\n# {PROFILE}{PROFILE}done", 320),
-        (MISS.format(0) + MISS.format(1), 2),
+        (MISS.format(0) + MISS.format(1).replace(" ", "\u00a0"), 2),
         (MISS.format(0) + PROFILE + BENCH.format(4096, 8, 1024, "bf16"), 322),
         (RESULT.format(0) + RESULT.format(1), 2),
         ("m,n,k,dtype,hipblaslt-Gflops\n4096,8,1024,bf16,9.5", 1),

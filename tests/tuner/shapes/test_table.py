@@ -81,7 +81,7 @@ def test_an_operation_is_named_in_any_case_or_by_its_bits(source, table):
 @pytest.mark.parametrize(
     ("table", "warning"),
     [
-        ("name,M,N,K\na,1,4096,1024\nb,16,512,8192\nTotal,17,4608,9216", "line 4: skipped as a row of totals"),
+        ("M,N,K,name\n1,4096,1024,a\n16,512,8192,b\n17,4608,9216,Total", "line 4: skipped as a row of totals"),
         ("M,N,K\n1,4096,1024\nSubtotal:,4096,1024\n16,512,8192", "line 3: skipped as a row of totals"),
         ("op,M,N,K\nqkv,1,4096,1024\ndown,16,512,8192", "line 2 and 1 more: ops such as 'qkv' .* labels"),
         ("transA,M,N,K\nT,1,4096,1024\nT,16,512,8192", "transA is ignored"),
