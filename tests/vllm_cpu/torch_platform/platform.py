@@ -1,3 +1,5 @@
+import os
+
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
@@ -20,7 +22,11 @@ class TorchPlatform(CpuPlatform):
         vllm_config.parallel_config.worker_cls = "torch_platform.worker.TorchWorker"
         compilation = vllm_config.compilation_config
         mode = compilation.mode
+        may_fork = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "fork"
         super().check_and_update_config(vllm_config)
+        if may_fork:  # The CPU platform insists on spawning, and each rank then imports vLLM anew.
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+            import torch_platform.worker  # noqa: F401
         # As on a GPU, graphs go through vLLM's own compiler and cache. But Inductor calls ATen, and writes no C++.
         compilation.mode, compilation.custom_ops, compilation.compile_sizes = mode, ["none"], []
         compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False  # CUDA's only

@@ -54,10 +54,12 @@ def serve(job):
 if __name__ == "__main__":
     path, lines = Path(sys.argv[1]), []
     logging.getLogger("vllm.gemmtune").addFilter(lambda record: lines.append(record.getMessage()) or True)
-    for name in ("Qwen2ForCausalLM", "Qwen3MoeForCausalLM"):  # Or vLLM starts a process to inspect each.
+    jobs = json.loads(path.read_text())
+    configs = (json.loads(Path(job["model"], "config.json").read_text()) for job in jobs.values())
+    for name in {each["architectures"][0] for each in configs}:  # Or vLLM starts a process to inspect each.
         vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
     outcomes = {}
-    for name, job in json.loads(path.read_text()).items():
+    for name, job in jobs.items():
         lines.clear()
         with mock.patch.dict(os.environ, job["variables"]):
             try:
