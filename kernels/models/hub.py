@@ -25,11 +25,11 @@ def is_transport_error(error: Exception) -> bool:
 
 @contextmanager
 def one_line(failure: str, applies: Callable[[Exception], bool] = lambda error: True) -> Iterator[None]:
-    """Puts `failure` before the first line of a download's error."""
+    """Puts `failure` before the first line of an error, and any line that it introduces with a colon."""
     try:
         yield
     except Exception as error:  # What the hub raises depends on its release, and on that release's HTTP library.
         if isinstance(error, InputError) or not applies(error):
             raise
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0] or type(error).__name__
         raise InputError(f"{failure}: {cause}") from None

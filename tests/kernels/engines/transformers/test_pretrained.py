@@ -253,6 +253,8 @@ def test_bad_options_are_refused(dense, options, cause):
 def test_missing_and_damaged_files_are_refused(checkpoint, tmp_path):
     assert_refused("no such folder", tmp_path / "absent")
     assert_refused("config.json", tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "vocab_size": "many"}')
+    assert_refused("'vocab_size' expected int", tmp_path)
     weights = checkpoint()[0] / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])
     assert_refused("cannot read model.safetensors", weights.parent)
