@@ -6,17 +6,18 @@ import json
 import os
 import random
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from gemmtune.kernels.core.files import write_atomically
 from gemmtune.kernels.core.params import params_of
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.tuner.measure.triton_compiles import COMPILES
 from gemmtune.tuner.measure.worker import Worker
 
-COST_SAMPLE, CHUNK, AHEAD, LEADERS = 48, 16, 6, 12
+COST_SAMPLE, CHUNK, AHEAD = 48, 16, 6
 SCHEDULING = "GROUP_SIZE_M"  # only orders the tiles, so its other values are the last to be tried
 
 
@@ -36,6 +37,10 @@ class Record:
     times_us: dict[str, dict[str, float | None]]  # by M, and by instance and KBatch; None if it failed
 
     @property
+    def measured(self) -> int:
+        return min(map(len, self.times_us.values()))
+
+    @property
     def seconds(self) -> float:
         """The least that all configs at every M could take: compiles on all cores, wholly beside the measurements."""
         return self.configs * max(self.cost.compile_s / len(os.sched_getaffinity(0)), self.cost.measure_s)
@@ -45,7 +50,7 @@ class Record:
         return [Config(instance, int(kbatch)) for _, (instance, _, kbatch) in timed[:count]]
 
     def write(self, path: Path) -> None:
-        path.write_bytes(gzip.compress(json.dumps(asdict(self)).encode()))
+        write_atomically(path, gzip.compress(json.dumps(asdict(self)).encode()))
 
     @classmethod
     def read(cls, path: Path) -> "Record":
@@ -53,17 +58,25 @@ class Record:
         return cls(**fields | {"cost": Cost(**fields["cost"])})
 
 
-def measure(worker: Worker, key: Key, every_m: Sequence[int], ms: Sequence[int], seconds: float) -> Record:
-    """Triton's cache must be empty. After `seconds` it stops, but still tries the leaders' other tile orders."""
-    configs = sorted(catalog.candidates(Problem(key, 1), worker.environment.device))
-    random.Random(0).shuffle(configs)
-    cost, start = _cost(worker, key, every_m, configs[:COST_SAMPLE]), time.monotonic()
-    record = Record(len(configs), cost, 0, {str(m): {} for m in ms})
-    ordered = sorted(configs, key=lambda config: (params_of(config) or {}).get(SCHEDULING, 1) != 1)
-    done = _screen(worker, key, ordered, record, start + seconds)
-    leaders = {_tile(config) for m in ms for config in record.fastest(m, LEADERS)}
-    _screen(worker, key, [config for config in ordered[done:] if _tile(config) in leaders], record, float("inf"))
-    return Record(record.configs, cost, time.monotonic() - start, record.times_us)
+def begin(worker: Worker, key: Key, every_m: Sequence[int], ms: Sequence[int]) -> Record:
+    """A record with no times yet. Triton's cache must be empty."""
+    configs = _shuffled(worker, key)
+    return Record(len(configs), _cost(worker, key, every_m, configs[:COST_SAMPLE]), 0, {str(m): {} for m in ms})
+
+
+def measure(worker: Worker, key: Key, record: Record, seconds: float) -> Iterator[Record]:
+    """Goes on from `record`, and yields it after each chunk of configs."""
+    start, known = time.monotonic(), next(iter(record.times_us.values()))
+    configs = [config for config in _shuffled(worker, key) if _name(config) not in known]
+    configs.sort(key=lambda config: (params_of(config) or {}).get(SCHEDULING, 1) != 1)
+    for first in range(0, len(configs), CHUNK):
+        for m, times in record.times_us.items():
+            worker.prepare(key, configs[first : first + AHEAD * CHUNK], int(m))
+            for each in worker.screen(Problem(key, int(m)), configs[first : first + CHUNK]):
+                times[_name(each.config)] = None if each.failure else each.time_us
+        yield replace(record, wall_s=record.wall_s + (spent := time.monotonic() - start))
+        if spent > seconds:
+            return
 
 
 def _cost(worker: Worker, key: Key, ms: Sequence[int], configs: Sequence[Config]) -> Cost:
@@ -79,17 +92,10 @@ def _cost(worker: Worker, key: Key, ms: Sequence[int], configs: Sequence[Config]
     return Cost(COMPILES.seconds / len(configs), (time.monotonic() - start) / len(configs))
 
 
-def _screen(worker: Worker, key: Key, configs: Sequence[Config], record: Record, deadline: float) -> int:
-    """How many it got through."""
-    for first in range(0, len(configs), CHUNK):
-        if time.monotonic() > deadline:
-            return first
-        for m, times in record.times_us.items():
-            worker.prepare(key, configs[first : first + AHEAD * CHUNK], int(m))
-            for each in worker.screen(Problem(key, int(m)), configs[first : first + CHUNK]):
-                times[f"{each.config.instance} {each.config.kbatch}"] = None if each.failure else each.time_us
-    return len(configs)
+def _shuffled(worker: Worker, key: Key) -> list[Config]:
+    configs = sorted(catalog.candidates(Problem(key, 1), worker.environment.device))
+    return random.Random(0).sample(configs, len(configs))
 
 
-def _tile(config: Config) -> str:
-    return repr({name: value for name, value in (params_of(config) or {}).items() if name != SCHEDULING})
+def _name(config: Config) -> str:
+    return f"{config.instance} {config.kbatch}"
