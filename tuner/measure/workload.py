@@ -93,7 +93,7 @@ class Workload(ABC):
         return Case(buffers, direct, served)
 
     def baseline(self, m: int) -> Call:
-        """Work of the problem's kind that none of our kernels does. Ratios to it compare across nights."""
+        """Work of the problem's kind that none of our kernels does. Ratios to it compare across runs."""
         if self.key.is_memory_bound(m):
             return lambda weights, turn=0: read_only(part(weights, self.key.read_bytes(m), turn))
         dense = self._dense
