@@ -70,7 +70,7 @@ def export(
     namespace: Annotated[str | None, Option(help=f"For C++; by default {DEFAULT_NAMESPACE}.")] = None,
     force: options.Force = False,
 ) -> None:
-    """Write the rows in force as a table file, CSV, C++ or MoE configs."""
+    """Write the rows in force as a table, CSV, C++ or MoE configs."""
     text = reports.export(output, db, format, run, namespace, table=table, force=force, **selectors.values)
     if output is None:
         print(text, end="")

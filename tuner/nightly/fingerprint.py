@@ -13,7 +13,10 @@ from pathlib import Path
 from gemmtune.db import store
 from gemmtune.db.connection import Database
 from gemmtune.kernels.core import problem
+from gemmtune.kernels.models.quantization.config import SIDE_FILES
 from gemmtune.tuner.nightly.job_file import Job
+from gemmtune.tuner.shapes import plan
+from gemmtune.tuner.shapes.document import load
 
 _VARIABLES = ("CUDA", "NVIDIA", "HIP", "ROC", "TRITON", "LD_", "GEMMTUNE")
 _SYSTEM_LIBRARIES = ("/etc/ld.so.cache", "/usr/local/cuda/lib64", f"{sys.prefix}/conda-meta")
@@ -22,20 +25,29 @@ _OTHER_GPUS = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg")
 
 
 def machine(job: Job) -> str | None:
-    """A digest of the job's cells, the kernels' source, the installed libraries and the GPUs.
+    """A digest of what the job asks for, our own source, the installed libraries and the GPUs.
 
     None where that does not cover all that staleness depends on, or saves nothing since torch is loaded.
     """
     if "torch" in sys.modules or job.ray or (gpus := _gpus()) is None:
         return None
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
-    cells = sorted(str(cell.problem) for cell in job.cells)
+    problems = list(_sources(job)) if job.names_a_model else sorted(str(cell.problem) for cell in job.cells)
     host = platform.node(), platform.machine(), sys.executable
-    return _digest(cells, job.devices, gpus, variables, host, *_software())
+    return _digest(problems, job.devices, gpus, variables, host, *_software())
 
 
 def with_database(digest: str | None, database: Database) -> str | None:
     return digest and _digest(digest, store.version(database))
+
+
+def _sources(job: Job) -> Iterator[object]:
+    """All that the job's cells are made from."""
+    yield job.requests
+    for source in dict.fromkeys(source for request in job.requests for source in request.sources):
+        document = load(source)
+        side_files = [document.folder / name for name in SIDE_FILES] if document.folder else []
+        yield document.text, [each.is_file() and each.read_bytes() for each in side_files]
 
 
 def _gpus() -> list[bytes] | None:
@@ -50,8 +62,8 @@ def _gpus() -> list[bytes] | None:
 
 
 def _software() -> Iterator[object]:
-    kernels = Path(problem.__file__).parents[1]
-    for path in sorted(kernels.rglob("*")):
+    folders = Path(problem.__file__).parents[1], Path(plan.__file__).parent
+    for path in sorted(path for folder in folders for path in folder.rglob("*")):
         if path.is_file() and "__pycache__" not in path.parts:
             yield path.name, hashlib.sha256(path.read_bytes()).digest()
     for folder in sys.path:

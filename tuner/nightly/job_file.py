@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import itertools
 import os
 import re
@@ -18,6 +19,7 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys import registry
 from gemmtune.kernels.core.keys.ck import CkKey
 from gemmtune.kernels.core.validation import convert, inside
+from gemmtune.kernels.models.hub import is_hub_id
 from gemmtune.reports.outputs import checked_output, is_table
 from gemmtune.tuner.shapes import plan
 from gemmtune.tuner.shapes.operation import operation
@@ -41,7 +43,8 @@ class Outputs:
 
 @dataclass(frozen=True)
 class Job:
-    cells: Sequence[plan.Cell]
+    path: Path
+    sections: Sequence[Sequence[Request]]
     db: Location
     outputs: Outputs
     devices: Sequence[str]
@@ -50,6 +53,25 @@ class Job:
     trials: int | None
     tolerance: float
     deadline: float
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for section in self.sections for request in section]
+
+    @property
+    def names_a_model(self) -> bool:
+        """As a folder, a config or a hub id."""
+        sources = (source for request in self.requests for source in request.sources)
+        return any(Path(each).is_dir() or Path(each).suffix == ".json" or is_hub_id(each) for each in sources)
+
+    @functools.cached_property
+    def cells(self) -> list[plan.Cell]:
+        """Reads the sources, and refuses any mistake in them."""
+        cells = []
+        for number, section in enumerate(self.sections, 1):
+            with inside(f"{self.path}: in [[tune]] number {number}, "):
+                cells += _cells(section)
+        return plan.joined(cells)
 
 
 class _Top(msgspec.Struct):
@@ -91,7 +113,10 @@ def read(path: Path, db: Location | None = None) -> Job:
     with inside(f"{path}: "):
         if len(content) > MAX_FILE_KB << 10:
             raise InputError(f"a job file may have at most {MAX_FILE_KB} KB")
-        return _parse(_section(_decode(content), _Top), path, db)
+        job = _parse(_section(_decode(content), _Top), path, db)
+    if not job.names_a_model:  # A model's shapes need torch, which an idle run does without.
+        _ = job.cells
+    return job
 
 
 def summary_path(path: Path) -> Path:
@@ -155,16 +180,15 @@ def _parse(top: _Top, path: Path, db: Location | None) -> Job:
         raise InputError("devices names local GPUs, and cannot be used with ray")
     if not top.tune:
         raise InputError("there is no [[tune]] section")
-    requests, cells = [], []
+    sections = []
     for number, values in enumerate(top.tune, 1):
         with inside(f"in [[tune]] number {number}, "):
-            requests += (own := _requests(values, path.parent))
-            cells += _cells(own)
-    inputs = [path, *(source for request in requests for source in request.sources if isinstance(source, Path))]
+            sections.append(_requests(values, path.parent))
+    inputs = [path, *(source for section in sections for source in section[0].sources if isinstance(source, Path))]
     with inside("in [output], "):
         outputs = _outputs(_section(top.output, _Output), path.parent, db, inputs)
     limits = top.time_budget, top.trials, top.tolerance, top.deadline
-    return Job(plan.joined(cells), db, outputs, top.devices, top.ray, *limits)
+    return Job(path, sections, db, outputs, top.devices, top.ray, *limits)
 
 
 def _outputs(section: _Output, folder: Path, db: Location, inputs: Sequence[Path]) -> Outputs:

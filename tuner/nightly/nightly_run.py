@@ -26,9 +26,10 @@ def links_for(job: Job) -> Sequence[Link]:
     from gemmtune.tuner.measure import samples
     from gemmtune.tuner.workers import pool
 
+    problems = [cell.problem for cell in job.cells]  # A mistake in a source is refused before anything starts.
     if job.ray:
         return pool.ray_links(job.ray)
-    samples.try_declarations([cell.problem for cell in job.cells], job.devices)
+    samples.try_declarations(problems, job.devices)
     return pool.local_links(job.devices)
 
 

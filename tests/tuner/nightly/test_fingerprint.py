@@ -1,15 +1,17 @@
 """An idle run skips the look at the devices only while nothing can have gone stale."""
 
+import json
 import sys
 import types
 from pathlib import Path
 
 import pytest
 
-from gemmtune.tuner.nightly import fingerprint
+from gemmtune.tuner.nightly import fingerprint, job_file
 from gemmtune.tuner.workers import pool
 from tests.samples import python
 from tests.tuner.machine import FAST
+from tests.tuner.shapes.configs import DENSE
 
 NIGHTLY = """
 import atexit, sys
@@ -61,7 +63,20 @@ def test_an_idle_run_still_restores_a_missing_table(looks):
     assert (looks(), Path("table.json").exists()) == (False, True)
 
 
+def test_a_models_files_are_watched_without_building_the_model(machine):
+    Path("model").mkdir()
+    Path("job.toml").write_text('[[tune]]\nsources = "model"')
+    digests = []
+    for name, text in (("config.json", "{}"), ("config.json", "{ }"), ("quantize_config.json", "{}"), ("notes.md", "")):
+        Path("model", name).write_text(text)
+        digests.append(repr(list(fingerprint._sources(job_file.read(Path("job.toml"))))))
+    assert [digests.index(each) for each in digests] == [0, 1, 2, 2]
+    assert "job.toml: in [[tune]] number 1, " in machine.run("nightly job.toml", 2)
+    assert not Path("gemmtune.db").exists()
+
+
 @pytest.mark.slow
-def test_an_idle_run_does_not_import_torch(tmp_path):
-    (tmp_path / "job.toml").write_text('trials = 1\ndevices = "cpu"\n[[tune]]\nshapes = "64x256"\nm = 1')
+def test_an_idle_run_does_not_import_torch(tmp_path, transformers):
+    (tmp_path / "config.json").write_text(json.dumps(DENSE | {"hidden_size": 128, "intermediate_size": 128}))
+    (tmp_path / "job.toml").write_text('trials = 1\ndevices = "cpu"\n[[tune]]\nsources = "config.json"\nm = 1')
     assert [python("-c", NIGHTLY, cwd=tmp_path).split()[-1] for _ in range(2)] == ["True", "False"]

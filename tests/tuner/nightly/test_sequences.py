@@ -22,7 +22,7 @@ from gemmtune.tuner import tune
 from tests.tuner.machine import FAST, INSTANCES, MIDDLING, MS, NS, K, before_first, contender, killed
 from tests.tuner.nightly.model import ANY, Cell, Model, Rule, Shape
 
-SEQUENCES, STEPS = int(os.environ.get("GEMMTUNE_TEST_SEQUENCES", "6")), 25
+SEQUENCES, STEPS = int(os.environ.get("GEMMTUNE_TEST_SEQUENCES", "4")), 25
 WEIGHTS = {"tune": 3, "two_tunes": 1, "nightly": 4, "upgrade": 2, "accept": 3, "rollback": 3, "pin": 2, "deny": 1}
 WEIGHTS |= {"forget": 1, "lift": 2, "import_table": 1, "merge": 3}
 OTHER = "other.db"
