@@ -49,6 +49,8 @@ def main(
             _await_start(name, engines, deadline)
         _warm_up(running)
         for name, engines in running.items():
+            _compare_outputs(name, engines)
+        for name, engines in running.items():
             _measure(name, engines, load, rounds)
         for name, batch in product(running, load.batches) if profile else ():  # Last, as it slows what follows.
             _profile(f"{name} GPU time, batch {batch}", running[name], batch)
@@ -73,7 +75,6 @@ def _warm_up(running: dict[str, Engines]) -> None:
 
 
 def _measure(name: str, engines: Engines, load: Load, rounds: int) -> None:
-    _compare_outputs(name, engines)
     for batch in load.batches:
         _race(f"{name} decode, batch {batch}", engines, "decode", batch, rounds)
     for batch in load.prefills:

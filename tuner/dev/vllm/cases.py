@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+ATTENTION, MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
 HEAD_SIZE = 128
 
 
@@ -19,6 +19,7 @@ class Case:
 
     kernels: tuple[Kernel, ...] = (Kernel.DEFAULT, Kernel.GEMMTUNE)
     is_forced: bool = True  # If not, the plug-in must take the layers by its own choice.
+    is_compiled: bool = True
     is_eager: bool = False
     is_recorded: bool = False
     method: str = "gptq"
@@ -35,14 +36,15 @@ class Case:
     top_k: int = 0
 
     def config(self) -> dict[str, object]:
-        """Its config.json."""
+        """Its config.json. Where there are experts, only they are quantised, so that only their kernels differ."""
         quantization = {"quant_method": self.method, "bits": self.bits, "group_size": 128}
         # With no tensors to look at, vLLM goes by these lists.
         if self.method == "gptq":
-            quantization |= {"sym": True, "desc_act": self.has_act_order, "modules_in_block_to_quantize": PROJECTIONS}
+            quantised = MLP if self.experts else ATTENTION + MLP
+            quantization |= {"sym": True, "desc_act": self.has_act_order, "modules_in_block_to_quantize": quantised}
         else:
-            router = ["mlp.gate"] if self.experts else []
-            quantization |= {"zero_point": True, "modules_to_not_convert": ["lm_head", *router]}
+            dense = ["mlp.gate", *ATTENTION] if self.experts else []
+            quantization |= {"zero_point": True, "modules_to_not_convert": ["lm_head", *dense]}
         experts = {"num_experts": self.experts, "num_experts_per_tok": self.top_k, "norm_topk_prob": True}
         return {
             "architectures": ["Qwen3MoeForCausalLM" if self.experts else "LlamaForCausalLM"],
@@ -78,8 +80,8 @@ class Load:
     prefills: tuple[int, ...] = (1, 8)  # how many long prompts are sent at once
 
 
-# These only say which side is ahead, so they are short enough for all their engines to share a GPU.
-_SHORT = Case(layers=12, vocabulary=32000)
+# These only say which side is ahead, so they are small, and skip torch.compile, for all to start together.
+_SHORT = Case(layers=12, vocabulary=32000, is_compiled=False)
 _AWQ = replace(_SHORT, method="awq", dtype="bfloat16")
 CASES = {
     "llama-3-8b": Case(tuple(Kernel), is_forced=False),
