@@ -1,14 +1,9 @@
 """Errors that say which of a model's hundreds of layers they are about."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
-from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.validation import inside
 
 
-@contextmanager
-def naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+def naming(place: str) -> AbstractContextManager[None]:
+    return inside(f"{place}: ")

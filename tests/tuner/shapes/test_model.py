@@ -181,6 +181,14 @@ def test_blocks_may_differ_and_a_server_loads_keys_that_serve_as_values_twice(so
 def test_an_ignore_list_may_hold_the_names_that_transformers_renames(source):
     found = read(source(quantized(compressed(["lm_head", r"re:.*block_sparse_moe\.experts\.\d+\.w\d"]), MIXTRAL)))
     assert set(by_layer(found)) == ATTENTION
+    neox = {"model_type": "gpt_neox", "num_hidden_layers": 1}
+    assert "lm_head" in by_layer(read(source(quantized(compressed([]), neox))))
+    assert "lm_head" not in by_layer(read(source(quantized(compressed(["embed_out"]), neox))))
+
+
+def test_leaving_mixtrals_gate_dense_leaves_its_experts_quantised(source):
+    found = read(source(quantized(AWQ | {"modules_to_not_convert": ["gate"]}, MIXTRAL)))
+    assert set(by_layer(found)) == {*ATTENTION, "gate_up_proj", "w2"}
 
 
 def test_a_type_that_transformers_lacks_is_read_as_its_language_model_or_its_architecture(source):

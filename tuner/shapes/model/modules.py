@@ -88,7 +88,7 @@ def _experts(model: Any, slot: Slot, stored: Sequence[str], is_nested: bool) -> 
 
 
 def _linear(slot: Slot, stored: str, own: str, is_nested: bool) -> Linear:
-    aliases = [stored, own]
+    aliases = [stored] if slot.is_stack else [stored, own]  # Quantisers never see a stack under its own name.
     if is_nested and (tail := re.search(r"\blayers\.\d+\..*", stored)):
         aliases += [root + tail[0] for root in _NESTED_ROOTS]
     *_, n, k = slot.shape
@@ -97,9 +97,11 @@ def _linear(slot: Slot, stored: str, own: str, is_nested: bool) -> Linear:
 
 def _head(model: Any, head: nn.Module | None) -> Iterator[Linear]:
     """One that is tied to the embedding stays dense."""
-    name = next((name for name, each in model.named_modules() if each is head), None)
-    if isinstance(head, nn.Linear) and f"{name}.weight" not in model.all_tied_weights_keys:
-        yield Linear(HEAD, head.out_features, head.in_features, "n", is_head=True, aliases=(*_HEADS, str(name)))
+    own = [slot for slot in slots(model).values() if model.get_submodule(slot.owner) is head]
+    for slot, stored in stored_names(model, own[:1]).items():
+        if slot.weight not in model.all_tied_weights_keys:
+            n, k = slot.shape
+            yield Linear(HEAD, n, k, "n", is_head=True, aliases=(*_HEADS, slot.name, *stored))
 
 
 def _other_matrices(model: Any, paths: set[str], found: Sequence[Slot]) -> list[str]:
