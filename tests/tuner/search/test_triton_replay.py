@@ -1,0 +1,44 @@
+"""The search of a kernel that it knows nothing of, on a real Triton kernel's recorded times."""
+
+import csv
+import gzip
+import statistics
+
+import pytest
+
+from gemmtune.kernels.core.params import params_of
+from gemmtune.kernels.core.problem import Config, Problem
+from gemmtune.tuner.search.screening import Screening
+from gemmtune.tuner.search.strategy import Strategy
+from tests.samples import ROOT
+from tests.tuner.fakes import FakeWorker
+from tests.tuner.search.imaginary_moe import declare
+
+
+def recorded():
+    """By M and config. None where the config failed."""
+    with gzip.open(ROOT / "tests/data/h100_split_k.csv.gz", "rt", newline="") as file:
+        _, *rows = csv.reader(file)
+    times = {}
+    for m, instance, kbatch, time_us in rows:
+        times.setdefault(int(m), {})[Config(instance, int(kbatch))] = float(time_us) if time_us else None
+    return times
+
+
+def share_of_the_best_speed(times, strategy):
+    key = declare("recorded", [params_of(config) for config in times[16]], n=4096, k=4096)
+    worker = FakeWorker(lambda problem, config: times[problem.m][config])
+    screening = Screening([Problem(key, m) for m in times], worker, strategy, None)
+    list(screening.run())
+    found = {problem.m: screening.fastest(problem, 1)[0] for problem in screening.spaces}
+    return statistics.geometric_mean(min(filter(None, own.values())) / own[found[m]] for m, own in times.items())
+
+
+@pytest.mark.slow
+def test_the_ranker_nears_the_best_and_beats_as_many_random_trials():
+    times = recorded()
+    ranked, drawn = (
+        statistics.fmean(share_of_the_best_speed(times, Strategy(sampler, seed=seed)) for seed in range(4))
+        for sampler in ("ranker", "random")
+    )
+    assert ranked > max(0.94, drawn + 0.03)
