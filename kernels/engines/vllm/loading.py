@@ -58,6 +58,7 @@ def _deployment(config: VllmConfig, device: torch.device) -> Deployment:
         devices.describe(devices.find_device(device) if device.type == "cuda" else device),
         has_nvrtc=compiler.version() is not None,
         has_cuda_graphs=bool(config.compilation_config.cudagraph_mode),
+        is_compiled=bool(config.compilation_config.mode),
         is_batch_invariant=envs.VLLM_BATCH_INVARIANT,
         linear_backend=config.kernel_config.linear_backend,
         moe_backend=config.kernel_config.moe_backend,

@@ -31,6 +31,7 @@ class Deployment:
     device: Device
     has_nvrtc: bool = True
     has_cuda_graphs: bool = True
+    is_compiled: bool = True
     is_batch_invariant: bool = False
     linear_backend: str = "auto"
     moe_backend: str = "auto"
@@ -56,4 +57,6 @@ class Deployment:
             return "its fast kernels need NVRTC, which is not installed"
         if not self.has_cuda_graphs:
             return "it has not been measured ahead without CUDA graphs"
+        if not self.is_compiled:
+            return "it has not been measured ahead without torch.compile"
         return None

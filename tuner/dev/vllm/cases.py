@@ -80,13 +80,14 @@ class Load:
     prefills: tuple[int, ...] = (1, 8)  # how many long prompts are sent at once
 
 
-# These only say which side is ahead, so they are small, and skip torch.compile, for all to start together.
+# These compare outputs, and are small, for all to start together. The host limits their decoding, so only --profile
+# shows which kernel is ahead.
 _SHORT = Case(layers=12, vocabulary=32000, is_compiled=False)
 _AWQ = replace(_SHORT, method="awq", dtype="bfloat16")
 CASES = {
     "llama-3-8b": Case(tuple(Kernel), is_forced=False),
-    "awq-bf16": replace(_AWQ, is_forced=False),
-    "act-order": replace(_SHORT, has_act_order=True, is_forced=False, is_recorded=True),
+    "awq-bf16": _AWQ,
+    "act-order": replace(_SHORT, has_act_order=True, is_recorded=True),
     "int8": replace(_SHORT, bits=8),
     "eager": replace(_SHORT, layers=8, is_eager=True),
     "qwen3-30b-a3b": replace(_SHORT, hidden=2048, intermediate=768, kv_heads=4, experts=128, top_k=8),

@@ -10,9 +10,11 @@ DOUBTS = [
     (Deployment(A100), MACHETE, "not been measured ahead on sm_80"),
     (Deployment(MI300), MACHETE, "not been measured ahead on gfx942"),
     (Deployment(H100), replace(MACHETE, rival="NewKernel"), "4-bit linear layers have not been measured ahead of New"),
-    (Deployment(H100), Matchup("experts", 4, "AutoGPTQMoEMethod"), "4-bit experts have not been measured ahead"),
+    (Deployment(H100), Matchup("experts", 4, "MarlinExperts"), "4-bit experts have not been measured ahead"),
     (Deployment(H100, has_nvrtc=False), MACHETE, "need NVRTC"),
     (Deployment(H100, has_cuda_graphs=False), MACHETE, "without CUDA graphs"),
+    (Deployment(H100, is_compiled=False), MACHETE, "without torch.compile"),
+    (Deployment(H100), replace(MACHETE, bits=8), "8-bit linear layers have not been measured ahead"),
     (Deployment(H100, linear_backend="marlin"), MACHETE, "--linear-backend asks for marlin"),
 ]
 
