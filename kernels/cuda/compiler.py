@@ -103,12 +103,16 @@ def source_hash(source: Source) -> str:
     return hashlib.sha256(code.encode()).hexdigest()[:12]
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("GEMMTUNE_CACHE") or "~/.cache/gemmtune").expanduser()
+
+
 def build(source: Source, instance_header: str, arch: str) -> bytes:
     """The cubin of a source file, with `instance_header` as its instance.cuh."""
     texts = {**sources(source), INSTANCE_HEADER: instance_header}
     options = [f"-arch={arch}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
     digest = hashlib.sha256(json.dumps([texts, options, version()]).encode()).hexdigest()
-    folder = Path(os.environ.get("GEMMTUNE_CACHE") or "~/.cache/gemmtune").expanduser()
+    folder = cache_folder()
     cached = folder / f"{digest[:32]}.cubin"
     with contextlib.suppress(OSError):
         return cached.read_bytes()

@@ -159,5 +159,5 @@ class Kernels:
 
 
 @functools.cache
-def python_source_hash(path: Path) -> str:
-    return hashlib.sha256(path.read_text().encode()).hexdigest()[:12]
+def python_source_hash(*paths: Path) -> str:
+    return hashlib.sha256("".join(path.read_text() for path in paths).encode()).hexdigest()[:12]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from gemmtune.kernels.core.keys.dense import TILE_K, TILE_N, DenseKey
-from gemmtune.kernels.core.problem import Problem, ceil_div
+from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.core.weight_format import WeightFormat
 from gemmtune.kernels.cuda.launch_spec import SCRATCH, Pointer, Struct
 from gemmtune.kernels.families.ampere import instances as ampere
@@ -16,7 +16,6 @@ from gemmtune.kernels.families.hopper import instances as hopper
 from gemmtune.kernels.families.instance import Kernels, Launch, Operands
 from gemmtune.kernels.families.strides import Layout, as_rows, row_stride
 from gemmtune.kernels.families.triton import instances as triton
-from gemmtune.kernels.formats.packed.layout import dequantize_tiles
 
 
 def kernels(key: DenseKey) -> Kernels:
@@ -73,13 +72,5 @@ class DenseBinding(Binding[DenseKey]):
         }
 
 
-def reader(tiles: torch.Tensor, key: DenseKey) -> cpu.Reader:
-    def read(n: slice, k: slice) -> torch.Tensor:
-        rows, columns = slice(n.start // TILE_N, ceil_div(n.stop, TILE_N)), slice(k.start // TILE_K, k.stop // TILE_K)
-        return dequantize_tiles(tiles[rows, columns], key)
-
-    return read
-
-
 def _on_cpu(key: DenseKey, multiply: cpu.Multiply) -> Launch:
-    return lambda x, w, bias, out: multiply(x.reshape(-1, key.k), reader(w, key), out.view(-1, key.n), bias)
+    return lambda x, w, bias, out: multiply(x.reshape(-1, key.k), cpu.PackedReader(w, key), out.view(-1, key.n), bias)

@@ -24,7 +24,7 @@ from gemmtune.kernels.families.cpu import instances as cpu
 from gemmtune.kernels.families.hopper import instances as hopper
 from gemmtune.kernels.families.instance import Kernels, Launch, Operands
 from gemmtune.kernels.families.strides import Layout, aligned
-from gemmtune.kernels.ops.dense.kernels import packed_constants, packed_weights, reader, widest_key
+from gemmtune.kernels.ops.dense.kernels import packed_constants, packed_weights, widest_key
 
 _HERE = Path(__file__).parent
 _STACKED, _LISTED = CudaType("StackedProblems", _HERE / "stacked.cuh"), CudaType("ListedProblems", _HERE / "listed.cuh")
@@ -134,7 +134,7 @@ def _with_contiguous_rows(residual: torch.Tensor) -> torch.Tensor:
 
 def _on_cpu(key: GroupedKey, multiply: cpu.Multiply) -> Launch:
     def weights(w: torch.Tensor) -> cpu.Reader:
-        return reader(w, key.dense()) if key.format else lambda n, k: w[n, k].float()
+        return cpu.PackedReader(w, key.dense()) if key.format else lambda n, k: w[n, k].float()
 
     @torch.inference_mode()
     def launch(*operands: torch.Tensor) -> None:

@@ -1,7 +1,6 @@
 import json
 
 import pytest
-import torch
 
 from gemmtune.db import measurements
 from gemmtune.kernels.families.cpu.instances import CpuInstance
@@ -62,7 +61,7 @@ def test_verify_fails_on_an_unreachable_row(run, tmp_path):
 
 def test_verify_fails_on_a_wrong_result(run, monkeypatch):
     run(f"{TUNE} -o table.json")
-    monkeypatch.setattr(CpuInstance, "_multiply", lambda self, rows, *rest: torch.zeros(len(rows), 1))
+    monkeypatch.setattr(CpuInstance, "_run", lambda self, kbatch, x, weights, out, *addends: out.zero_())
     assert "wrong result at M=1" in run("verify table.json --device cpu", 1).out
 
 

@@ -66,7 +66,7 @@ def test_run_prints_composable_kernels_line(run, device, init):
 
 
 def test_run_takes_a_config_and_fails_on_a_wrong_result(run, monkeypatch):
-    monkeypatch.setattr(CpuInstance, "_multiply", lambda self, rows, *rest: torch.zeros(len(rows), 1))
+    monkeypatch.setattr(CpuInstance, "_run", lambda self, kbatch, x, weights, out, *addends: out.zero_())
     printed = run("run 3 64 512 --instance cpu-512x128x256 --kbatch 2 --verify --device cpu", 1).out
     assert "cpu-512x128x256 with KBatch 2" in printed
     assert "Verification FAILED" in printed

@@ -51,7 +51,7 @@ def peers(key: DenseKey, device: torch.device) -> Mapping[str, Peer]:
     packed, values = random_weights(key, device)
     dense = values.to(packed.dtype)
 
-    @functools.lru_cache(maxsize=2)
+    @functools.lru_cache(maxsize=3)
     def activations(m: int, dtype: torch.dtype = packed.dtype) -> torch.Tensor:
         return torch.randn(m, key.k, device=device).to(dtype)
 
@@ -59,22 +59,27 @@ def peers(key: DenseKey, device: torch.device) -> Mapping[str, Peer]:
         w = replace(packed, data=packed.data.clone())
         return [lambda m, turn: functools.partial(dense_gemm, activations(m), w)]
 
-    def blas() -> Variants:
-        w = dense.clone().T
-        return [lambda m, turn: functools.partial(torch.mm, activations(m), w)]
+    def blas(dtype: torch.dtype = packed.dtype) -> Variants:
+        w = dense.to(dtype, copy=True).T
+        return [lambda m, turn: functools.partial(torch.mm, activations(m, dtype), w)]
 
     def torch_int4() -> Variants:
         """torch's kernel takes only bf16, and always has zero points."""
-        codes = torch.randint(256, (key.n, key.k // 2), device=device, dtype=torch.uint8)
-        w = torch._convert_weight_to_int4pack(codes, 8)
+        if on_gpu:
+            codes = torch.randint(256, (key.n, key.k // 2), device=device, dtype=torch.uint8)
+            w = torch._convert_weight_to_int4pack(codes, 8)
+        else:
+            w = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (key.n, key.k), dtype=torch.int32), 1)
         scales = torch.rand(key.k // key.group_size, key.n, 2, device=device).div(100).bfloat16()
-        multiply = torch._weight_int4pack_mm
+        multiply = torch._weight_int4pack_mm if on_gpu else torch._weight_int4pack_mm_for_cpu
         return [lambda m, turn: functools.partial(multiply, activations(m, torch.bfloat16), w, key.group_size, scales)]
 
     size, on_gpu = key.weight_bytes(), device.type == "cuda"
     found = {"gemmtune": Peer(ours, size), "floor": floor(key, packed.data)}
     found["cublas" if on_gpu else "dense"] = Peer(blas, dense.nbytes)
-    if on_gpu and key.op == "int4" and key.n % 64 == key.k % 128 == 0 and key.group_size != PER_CHANNEL:
+    if not on_gpu:  # Few CPUs multiply 16 bits as fast.
+        found["fp32"] = Peer(functools.partial(blas, torch.float32), values.nbytes)
+    if key.op == "int4" and key.n % 64 == key.k % 128 == 0 and key.group_size != PER_CHANNEL:
         found["torch"] = Peer(torch_int4, size, range(1, 129))  # Its time grows with M from 8 on.
     if humming.supports(key, device):
         found["humming"] = Peer(lambda: humming.variants(key, dense, lambda m, turn: {"inputs": activations(m)}), size)
