@@ -69,6 +69,13 @@ class Instance(ABC, Generic[K]):
         """Why this cannot run `key`, if so. An instance that can run a key does so at every M."""
         return None
 
+    def summation_order(self, key: K, kbatch: int) -> str | None:
+        """Names the order in which a row's products are added, if that depends neither on M nor on the other rows.
+
+        On one device, configs that give the same name give the same bits.
+        """
+        return None
+
     def footprints(self, problem: Problem[K], kbatches: Sequence[int], device: Device) -> Iterable[Footprint | None]:
         """One for each KBatch, since they share most of the work. None where the cost model does not apply."""
         return [None] * len(kbatches)
