@@ -107,6 +107,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("GEMMTUNE_CACHE") or "~/.cache/gemmtune").expanduser()
 
 
+def defines(constants: Mapping[str, object]) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in constants.items())
+
+
 def build(source: Source, instance_header: str, arch: str) -> bytes:
     """The cubin of a source file, with `instance_header` as its instance.cuh."""
     texts = {**sources(source), INSTANCE_HEADER: instance_header}

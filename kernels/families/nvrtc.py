@@ -165,5 +165,5 @@ def cached_occupancy(instance: NvrtcInstance[Any], key: Key, device: Device) -> 
 
 @functools.lru_cache(maxsize=4096)
 def _build(instance: NvrtcInstance[Any], key: Key, device: Device) -> bytes:
-    header = "".join(f"#define {name} {value}\n" for name, value in instance.constants(key, device).items())
+    header = compiler.defines(instance.constants(key, device))
     return compiler.build(instance.source, header, compiler.target(device) or device.arch)

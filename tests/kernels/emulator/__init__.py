@@ -34,7 +34,7 @@ const char* launch(const void* bytes, u64 size, u32 x, u32 y, int threads, int s
   if (size != sizeof(Arguments)) return "the argument has the wrong size";
   static Arguments args;
   __builtin_memcpy((void*)&args, bytes, sizeof args);
-  return machine::run([](const void* at) { gemm(*(const Arguments*)at); }, &args, {x, y}, threads, shared, cluster);
+  return machine::run([](const void* at) { KERNEL(*(const Arguments*)at); }, &args, {x, y}, threads, shared, cluster);
 }
 }
 """
@@ -54,10 +54,11 @@ class Emulator:
 
     def _build(self, source, instance_header, arch):
         folder = Path(tempfile.mkdtemp(dir=self._folder))
+        entry = ENTRY.replace("KERNEL", "gemm" if source.path.stem == "main_loop" else f"gemmtune_{source.path.stem}")
         for name, text in {**compiler.sources(source), compiler.INSTANCE_HEADER: instance_header}.items():
             if not (HERE / name).exists():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_text(text + ENTRY * (name == source.path.name))
+                (folder / name).write_text(text + entry * (name == source.path.name))
         inputs = ["-x", "c++", folder / source.path.name, "-x", "none", self._folder / "machine.so"]
         subprocess.run([*GXX, f"-I{folder}", "-O1", "-shared", *inputs, "-o", folder / "kernel.so"], check=True)
         return bytes(folder / "kernel.so")

@@ -93,7 +93,8 @@ def test_outputs_may_pass_two_to_the_31_elements(family):
 def test_memcheck_finds_nothing():
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    checker = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "--kernel-name=kne=gemm"]
+    checker = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
+    checker += ["--kernel-name=kne=gemm", "--kernel-name=kns=gemmtune_"]
     script = [sys.executable, "-m", "tests.kernels.sweep", str(GPU), "9"]
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has its own bounds
     done = subprocess.run([*checker, *script], cwd=ROOT, env=variables, capture_output=True, text=True, timeout=280)
