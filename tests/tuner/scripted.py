@@ -25,6 +25,7 @@ class ScriptedWorker:
     environment: Environment = ENVIRONMENT
     faults: dict = field(default_factory=dict)  # by instance name or key's N; "*" for every timing; "verify"
     slowdown: float = 1
+    delays: tuple = (1, 1.001) * 4  # a factor for each sample
     anchor_us: float = 50
     flattered: str = ""  # an instance that is the fastest when screened, and the slowest in a race
     bad_rows: bool = False
@@ -73,7 +74,7 @@ class ScriptedWorker:
             time_us = self.slowdown * (100 + zlib.crc32(str(config).encode()) % 50)
             if config.instance == self.flattered:
                 time_us = 1 if stage == "screen" else 200
-            samples = () if failure else (time_us, time_us * 1.001) * 4
+            samples = () if failure else tuple(time_us * each for each in self.delays)
             error = None if failure == REJECTED else 0.1
             results.append(Measurement(problem, config, self.source, stage, samples, self.anchor_us, error, failure))
         return results
@@ -90,6 +91,7 @@ class ScriptedWorker:
                 faulthandler.disable()
                 ctypes.string_at(0)
             case "hang":
+                self._log("hung", os.getpid())
                 time.sleep(600)
             case "hang with the interpreter lock":
                 self._log("hung", os.getpid())

@@ -66,11 +66,11 @@ def _race(
         yield Regression(problem, new, ratio.mean - 1, f"the published {old}")
     # A new driver or kernel may slow both. Then the time rises, and so does its ratio to the baseline. A slower card
     # raises only the first, and a faster BLAS library only the second.
-    if then:
-        time_rise = min(race.time(new).low / each.time_us for each in then)
-        ratio_rise = min(Result(new, "", race.time(new).mean, race.anchor_us).over(each) for each in then)
-        if time_rise > 1 + tolerance and ratio_rise > 1 + tolerance:
-            yield Regression(problem, new, ratio_rise - 1, _LAST_ACCEPTED)
+    # A busy machine delays long calls and spares a short baseline. It only ever adds time, so the best sample counts.
+    now = Result(new, "", min(race.finishers[new].samples_us), race.anchor_us)
+    rise = min((min(now.time_us / each.time_us, now.over(each)) for each in then), default=1)
+    if rise > 1 + tolerance:
+        yield Regression(problem, new, rise - 1, _LAST_ACCEPTED)
 
 
 def _references(row: Row, recorded: Sequence[RecordedRace]) -> list[Result]:

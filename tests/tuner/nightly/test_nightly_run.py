@@ -87,6 +87,17 @@ def test_a_slower_card_or_a_faster_baseline_is_no_regression(site, script):
     assert site.nightly(driver="2", **script).status == "success"
 
 
+def test_a_busy_machine_that_delays_most_samples_and_spares_the_baseline_is_no_regression(site):
+    site.nightly()
+    assert site.nightly(driver="2", delays=(3, 4, 3, 1, 5, 3, 4, 3)).status == "success"
+
+
+def test_a_faster_baseline_does_not_add_to_the_slowdown_that_is_reported(site):
+    site.write(JOB.replace("trials = 4", "trials = 99"))
+    site.nightly()
+    assert "is 20% slower" in site.nightly(driver="2", slowdown=1.2, anchor_us=10).regressions[0]
+
+
 def test_a_table_that_loses_to_the_published_one_is_held_back(site, monkeypatch):
     site.nightly()
     tune, slow = KeyTuner.tune, Config("cpu-512x512x1024", 4)

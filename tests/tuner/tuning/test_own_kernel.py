@@ -14,15 +14,20 @@ from gemmtune.kernels import load_table
 from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.ops.tunable import loading
 from gemmtune.tuner import tune
+from gemmtune.tuner.measure import timer
 from tests.kernels.ops.tunable.kernels import declare
 
 pytestmark = pytest.mark.usefixtures("declarations")
 KERNEL = """
-import os, pathlib, time, torch
+import os, pathlib, types, torch
 from gemmtune.kernels import tunable
+from gemmtune.tuner.measure import timer
 
 pathlib.Path(__file__).with_name("imported").touch()
-calls = []
+calls, seconds = [], []
+
+# A clock that only its own readings and the kernel advance, so that no load on the machine moves a winner.
+timer.time = types.SimpleNamespace(perf_counter=lambda: seconds.append(1e-5) or sum(seconds))
 
 @tunable(
     space=[{"way": way, "kbatch": 2 if way == "low" else 1} for way in ("slow", "low", "tall", "wrong", "fatal")],
@@ -37,7 +42,7 @@ def my_gemm(x, w, *, way, kbatch):
         os.abort()
     if way == "wrong":
         return x[:, ::2] @ w[:, ::2].T
-    time.sleep(0.002 if way == ("low" if len(x) <= 2 else "tall") else 0.02)
+    seconds.append(0.002 if way == ("low" if len(x) <= 2 else "tall") else 0.02)
     return x @ w.T
 """
 JOB = """
@@ -62,7 +67,8 @@ assert "torch" not in sys.modules
 
 
 @pytest.mark.slow
-def test_a_kernel_file_goes_through_tune_best_export_nightly_report_and_dispatch(run):
+def test_a_kernel_file_goes_through_tune_best_export_nightly_report_and_dispatch(run, monkeypatch):
+    monkeypatch.setattr(timer, "time", timer.time)  # Restores the clock that the kernel's file replaces.
     Path("mine.py").write_text(KERNEL)
     printed = run("tune --kernel mine.py:my_gemm --shape 16x32 --m 2,4 --device cpu -o table.json").err
     assert "way=wrong,kbatch with KBatch 1 at my_gemm 16x32 layout=nt M=2: wrong result" in printed

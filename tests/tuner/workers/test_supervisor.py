@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
@@ -34,11 +35,18 @@ BEFORE, CULPRIT, AFTER = CONFIGS = [Config(f"cpu-64x128x{k}") for k in (256, 512
 @pytest.fixture
 def supervise(tmp_path, monkeypatch):
     monkeypatch.setattr(supervising, "BUSY_PAUSES_S", (0, 0))
-    made = []
+    made, poll, log = [], Connection.poll, ScriptedWorker(tmp_path)
+
+    def poll_patiently(connection, deadline_s):
+        """A deadline runs only once the worker hangs, so a loaded machine cannot pass for a hang."""
+        wait_until(lambda: poll(connection, 0.02) or set(log.logged("starts")[-1:]) & set(log.logged("hung")))
+        return poll(connection, deadline_s)
+
+    monkeypatch.setattr(Connection, "poll", poll_patiently)
 
     def supervise(faults):
         worker = ScriptedWorker(tmp_path, faults=faults)
-        made.append(Supervisor(ProcessLink(worker, worker.environment), 1 if "hang" in faults.values() else 60))
+        made.append(Supervisor(ProcessLink(worker, worker.environment), 1))
         return made[-1], worker
 
     yield supervise
