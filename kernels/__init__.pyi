@@ -1,5 +1,6 @@
 from .core.problem import Config as Config
 from .dispatch.dispatcher import load_table as load_table
+from .dispatch.dispatcher import set_batch_invariant as set_batch_invariant
 from .dispatch.warmup import warmup as warmup
 from .engines.transformers.pretrained import from_pretrained as from_pretrained
 from .formats.int4.packing import Int4Weight as Int4Weight

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from gemmtune.kernels import Config, load_table
+from gemmtune.kernels import Config, load_table, set_batch_invariant
 from gemmtune.kernels.families.cpu.instances import CpuInstance
 from gemmtune.kernels.families.nvrtc import NvrtcInstance
 from gemmtune.tuner.cli import main
@@ -35,6 +35,8 @@ def _own_compile_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _fresh_state(monkeypatch):
     monkeypatch.delenv("GEMMTUNE_TABLE", raising=False)
+    monkeypatch.delenv("GEMMTUNE_BATCH_INVARIANT", raising=False)
+    set_batch_invariant(None)
     load_table(None)
     torch.manual_seed(0)
 

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
 from gemmtune.kernels.core.buckets import M_BUCKETS
 from gemmtune.kernels.core.errors import InputError
@@ -26,10 +26,15 @@ class Key(ABC):
     operation: ClassVar[str]  # its folder in ops/, and its module among the tuner's workloads
     n: int
     k: int
+    # Whether a row of the output must have the same bits in any batch. Such a key has table rows of its own.
+    batch_invariant: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not (0 < self.n <= MAX_SIDE and 0 < self.k <= MAX_SIDE):
             raise InputError(f"N and K must be from 1 to {MAX_SIDE}, not N={self.n} and K={self.k}")
+
+    def as_batch_invariant(self) -> Self:
+        return dataclasses.replace(self, batch_invariant=True)
 
     @property
     def fields(self) -> dict[str, FieldValue]:

@@ -70,6 +70,7 @@ def call(
     """
     if is_traced(inputs[0]):
         _checked_outputs(operation, inputs, form, config, outs)
+        serving.guard_on_mode()
         with torch.no_grad():
             traced = operation.traced(inputs, form, *((config.instance, config.kbatch) if config else (None, 1)))
         return [deliver(result, outs[index] if outs else None) for index, result in enumerate(traced)]

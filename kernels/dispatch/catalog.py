@@ -43,6 +43,14 @@ def source_hash(key: Key, config: Config) -> str:
     return instances(key)[config.instance].source_hash()
 
 
+def order(key: Key, config: Config) -> str | None:
+    """The config's order of summation, if the key is batch-invariant and the config can keep that promise."""
+    instance = instances(key).get(config.instance) if key.batch_invariant else None
+    if instance is None or instance.why_not_kbatch(config.kbatch):
+        return None
+    return "exact" if kernels(key).is_exact else instance.summation_order(key, config.kbatch)
+
+
 def why_not(config: Config, key: Key, device: Device) -> str | None:
     """Why `config` cannot run `key` on `device`, if so."""
     instance = instances(key).get(config.instance)
@@ -50,27 +58,37 @@ def why_not(config: Config, key: Key, device: Device) -> str | None:
         return f"there is no {key.op} instance of that name"
     if instance.family not in families(key, device):
         return f"the {instance.family} family does not run on {device.name}"
-    return instance.why_not_kbatch(config.kbatch) or instance.why_not(key, device)
+    if reason := instance.why_not_kbatch(config.kbatch) or instance.why_not(key, device):
+        return reason
+    return "its order of summation depends on the batch" if key.batch_invariant and not order(key, config) else None
 
 
 @functools.lru_cache(maxsize=256)
-def competitors(key: Key, device: Device, family: str | None = None) -> list[Instance[Any]]:
-    """The instances that can run `key`: those of `family`, or else of the best tier that has any."""
+def competitors(
+    key: Key, device: Device, family: str | None = None, in_order: str | None = None
+) -> list[Instance[Any]]:
+    """The instances that can run `key`: those of `family`, or else of the best tier that has any.
+
+    For a batch-invariant key, only those that can sum `in_order`, or by default in any fixed order.
+    """
     present = families(key, device)
     if family is not None and family not in present:
         raise InputError(f"{device.name} has no family {family!r}; choose from {', '.join(present)}")
     names = [family] if family else present
-    able = [each for each in instances(key).values() if each.family in names and not each.why_not(key, device)]
+    suited = (each for each in instances(key).values() if each.family in names and _kbatches(each, key, in_order))
+    able = [each for each in suited if not each.why_not(key, device)]
     tier = min((present[each.family].tier for each in able), default=None)
     return [each for each in able if present[each.family].tier == tier]
 
 
 @functools.lru_cache(maxsize=128)  # The search and the fallback ask for the same ones.
-def candidates(problem: Problem[Key], device: Device, family: str | None = None) -> Mapping[Config, Footprint | None]:
+def candidates(
+    problem: Problem[Key], device: Device, family: str | None = None, in_order: str | None = None
+) -> Mapping[Config, Footprint | None]:
     """Every distinct valid config, less the M tiles that plainly cannot win."""
     found: dict[Config, Footprint | None] = {}
-    for instance in _with_useful_tiles(problem, competitors(problem.key, device, family)):
-        name, kbatches = instance.name, instance.kbatches[::-1]
+    for instance in _with_useful_tiles(problem, competitors(problem.key, device, family, in_order)):
+        name, kbatches = instance.name, _kbatches(instance, problem.key, in_order)[::-1]
         pairs = zip(kbatches, instance.footprints(problem, kbatches, device), strict=True)
         # KBatch is an upper limit, so several values may give the same launch. Keep the smallest.
         for kbatch, footprint in {pair[1] or pair[0]: pair for pair in pairs}.values():
@@ -78,11 +96,18 @@ def candidates(problem: Problem[Key], device: Device, family: str | None = None)
     return found
 
 
+def _kbatches(instance: Instance[Any], key: Key, in_order: str | None) -> Sequence[int]:
+    if not key.batch_invariant:
+        return () if instance.only_for_invariance else instance.kbatches
+    return [each.kbatch for each in instance.configs if (own := order(key, each)) and in_order in (None, own)]
+
+
 def _with_useful_tiles(problem: Problem[Key], available: Sequence[Instance[Any]]) -> list[Instance[Any]]:
     tiles = {(each.family, each.block_m) for each in available if isinstance(each, TiledInstance)}
     smallest = {(name, problem.key.m_blocks(problem.m, rows)): rows for name, rows in sorted(tiles, reverse=True)}
     few = MAX_SMALL_BLOCKS * problem.key.products(problem.m)
     useful = {(name, rows) for (name, blocks), rows in smallest.items() if rows >= SMALL_BLOCK_M or blocks <= few}
+    useful = useful or tiles  # An order of summation may have only small ones.
     return [each for each in available if not isinstance(each, TiledInstance) or (each.family, each.block_m) in useful]
 
 

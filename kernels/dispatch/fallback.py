@@ -1,7 +1,7 @@
 """The rule for problems that no table holds: take what the cost model expects to be fastest."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -15,35 +15,39 @@ CHOICES = 4
 _model = functools.cache(CostModel.shipped)
 
 
-def fallbacks(problem: Problem[Key], device: Device, family: str | None = None) -> tuple[Config, ...]:
-    """The best guess, then a few other instances in case it does not compile.
+def fallbacks(
+    problem: Problem[Key], device: Device, family: str | None = None, in_order: str | None = None
+) -> tuple[Config, ...]:
+    """The best guess, then a few other instances in case it does not compile. `in_order` is `catalog.competitors`'.
 
     M is rounded up to a bucket, which bounds the instances that a server can come to need.
     """
     rounded = Problem(problem.key, min(bucket_above(problem.m), problem.key.buckets[-1]))
     if family is None and (default := catalog.kernels(problem.key).default_for(rounded)):
         return (default,)
-    return _ranked(rounded, device, family)
+    return tuple(ranked(rounded, device, family, in_order))
 
 
-def last_resorts(problem: Problem[Key], device: Device) -> Iterator[Config]:
+def last_resorts(problem: Problem[Key], device: Device, in_order: str | None = None) -> Iterator[Config]:
     """For when none of those works: each family's own guesses, the best tier first."""
     for family in sorted(catalog.families(problem.key, device).values(), key=lambda family: family.tier):
-        yield from fallbacks(problem, device, family.name)
+        yield from fallbacks(problem, device, family.name, in_order)
 
 
 def forget() -> None:
     """For when the cost model has been fitted again."""
     _model.cache_clear()
-    _ranked.cache_clear()
+    ranked.cache_clear()
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _ranked(problem: Problem[Key], device: Device, family: str | None) -> tuple[Config, ...]:
-    space = catalog.candidates(problem, device, family)
+def ranked(problem: Problem[Key], device: Device, family: str | None, in_order: str | None) -> Mapping[Config, float]:
+    """The best config of each of a few instances, fastest first, with its expected time in microseconds."""
+    space = catalog.candidates(problem, device, family, in_order)
     modelled = [(config, footprint) for config, footprint in space.items() if footprint]
     times = _model().time_us(Launches.of(problem, device, [footprint for _, footprint in modelled]))
+    expected = {modelled[index][0]: float(times[index]) for index in np.argsort(times, kind="stable").tolist()}
     best: dict[str, Config] = {}
-    for config in (*(modelled[index][0] for index in np.argsort(times, kind="stable").tolist()), *space):
+    for config in (*expected, *space):
         best.setdefault(config.instance, config)
-    return tuple(best.values())[:CHOICES]
+    return {config: expected.get(config, problem.roofline_us) for config in tuple(best.values())[:CHOICES]}

@@ -19,7 +19,8 @@ def warmup(weights: Iterable[PackedWeight], max_m: int = 8192) -> None:
         raise InputError(f"warmup takes a list of packed weights, not a {type(weights).__name__}")
     if max_m < 1:
         raise InputError(f"max_m must be at least 1, not {max_m}")
-    serving, places = dispatcher.current, dict.fromkeys((key_of(w), w.device) for w in weights)
+    serving = dispatcher.current
+    places = dict.fromkeys((serving.served_key(key_of(w)), w.device) for w in weights)
     if places:
         serving.warnings.if_unmatched(serving.tables[0], [(key, describe(device)) for key, device in places])
     needed: dict[tuple[Config, Key, torch.device], Problem[Key]] = {}

@@ -58,6 +58,15 @@ class Instance(ABC, Generic[K]):
         """Those worth searching, ascending."""
         return (1,)
 
+    @property
+    def configs(self) -> list[Config]:
+        return [Config(self.name, kbatch) for kbatch in self.kbatches]
+
+    @property
+    def only_for_invariance(self) -> bool:
+        """Whether it exists only to keep an order of summation, and so competes for no ordinary key."""
+        return False
+
     def why_not_kbatch(self, kbatch: int) -> str | None:
         return None if 1 <= kbatch <= self.kbatches[-1] else f"its KBatch must be from 1 to {self.kbatches[-1]}"
 
@@ -153,11 +162,21 @@ class Family:
 class Kernels:
     """An operation's families, for one weight format."""
 
-    def __init__(self, *families: Family, default: Config | Callable[[Problem[Key]], Config] | None = None) -> None:
-        """`default` serves what no table holds, in place of the cost model's choice."""
-        self.families, self.default = families, default
+    def __init__(
+        self,
+        *families: Family,
+        default: Config | Callable[[Problem[Key]], Config] | None = None,
+        is_exact: bool = False,
+    ) -> None:
+        """`default` serves the ordinary keys that no table holds, in place of the cost model's choice.
+
+        `is_exact` says that no sum is rounded, so that every order of summation gives the same bits.
+        """
+        self.families, self.default, self.is_exact = families, default, is_exact
 
     def default_for(self, problem: Problem[Key]) -> Config | None:
+        if problem.key.batch_invariant:
+            return None
         return self.default(problem) if callable(self.default) else self.default
 
     @functools.cached_property

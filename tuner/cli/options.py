@@ -50,6 +50,9 @@ GroupSize = Annotated[
 ZeroPoints = Annotated[
     bool | None, Option("--zero-points/--symmetric", help="Whether the weights have zero points. By default not.")
 ]
+BatchInvariant = Annotated[
+    bool, Option("--batch-invariant", help="For the mode in which a row has the same bits in any batch.")
+]
 Fields = Annotated[
     list[str] | None, Option("--field", metavar="NAME=VALUE", help="Any other field of the key, such as experts=8.")
 ]
@@ -59,6 +62,7 @@ OnlyDevice = Annotated[str | None, Option("--device", help="Only devices with th
 OnlyDtype = Annotated[str | None, Option("--dtype", help="Only this dtype.")]
 OnlyGroupSize = Annotated[int | None, Option("--group-size", help="Only this group size.")]
 OnlyZeroPoints = Annotated[bool | None, Option("--zero-points/--symmetric", help="Only this kind of weights.")]
+OnlyBatchInvariant = Annotated[bool | None, Option("--batch-invariant/--ordinary", help="Only this kind of rows.")]
 OnlyFields = Annotated[
     list[str] | None, Option("--field", metavar="NAME=VALUE", help="Only keys with this field, such as experts=8.")
 ]
@@ -77,9 +81,11 @@ def _selectors(
     dtype: OnlyDtype = None,
     group_size: OnlyGroupSize = None,
     zero_points: OnlyZeroPoints = None,
+    batch_invariant: OnlyBatchInvariant = None,
     fields: OnlyFields = None,
 ) -> Selectors:
-    return Selectors.of({"op": op, "device": device} | key_fields(dtype, group_size, zero_points, fields, op))
+    given = {"op": op, "device": device, "batch_invariant": batch_invariant}
+    return Selectors.of(given | key_fields(dtype, group_size, zero_points, fields, op))
 
 
 def selecting(command: Callable[..., None]) -> Callable[..., None]:

@@ -6,8 +6,9 @@ before that, with the weights at hand, so a layer that we turn down at any point
 
 import functools
 import logging
-import os
 from typing import Any
+
+from gemmtune.kernels.core.flags import is_set
 
 OLDEST, NEWEST = (0, 26), (0, 36)
 
@@ -33,10 +34,6 @@ def register() -> None:
         return
     if getattr(repack, "func", None) is not _repack:
         base_loader.process_weights_after_loading = functools.partial(_repack, repack)
-
-
-def is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def _repack(repack: Any, model: Any, model_config: Any, device: Any) -> None:

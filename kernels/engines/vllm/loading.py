@@ -16,9 +16,10 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from gemmtune.kernels.core.flags import is_set
 from gemmtune.kernels.cuda import compiler, devices
 from gemmtune.kernels.dispatch.warmup import warmup
-from gemmtune.kernels.engines.vllm import experts, is_set, linear, report
+from gemmtune.kernels.engines.vllm import experts, linear, report
 from gemmtune.kernels.engines.vllm.policy import Deployment
 from gemmtune.kernels.engines.vllm.replacement import Replacement, form
 from gemmtune.kernels.formats.packed.weight import PackedWeight

@@ -50,6 +50,10 @@ class CpuInstance(TiledInstance[K]):
     def source_hash(cls) -> str:
         return python_source_hash(Path(__file__), native.SOURCE)
 
+    def why_not(self, key: K, device: Device) -> str | None:
+        is_torch = device.arch != "cpu"
+        return "torch's order of summation depends on the batch" if key.batch_invariant and is_torch else None
+
     def footprints(self, problem: Problem[K], kbatches: Sequence[int], device: Device) -> list[Footprint]:
         return [self.split_k_footprint(problem, kbatch, device, stages=1, warps=1) for kbatch in kbatches]
 

@@ -38,6 +38,10 @@ class TritonInstance(TiledInstance[DenseKey]):
     def source_hash(self) -> str:
         return python_source_hash(Path(__file__).with_name("main_loop.py"))
 
+    def summation_order(self, key: DenseKey, kbatch: int) -> str:
+        """Triton picks the MMA instruction by the tile, so no two tiles are taken to agree."""
+        return f"{self.family}-{self.block_m}x{self.block_n}-k{min(kbatch, key.k_tiles)}"
+
     def footprints(self, problem: Problem[DenseKey], kbatches: Sequence[int], device: Device) -> list[Footprint]:
         return [self.split_k_footprint(problem, kbatch, device, self.stages, self.warps) for kbatch in kbatches]
 

@@ -60,7 +60,9 @@ def _on_cpu(key: Int4x4Key, multiply: cpu.Multiply) -> Launch:
     return launch
 
 
-_KERNELS = Kernels(ampere.family(Int4x4Binding(), WeightTile.plain(4).depth, _LAYOUTS), cpu.family(_on_cpu))
+_KERNELS = Kernels(
+    ampere.family(Int4x4Binding(), WeightTile.plain(4).depth, _LAYOUTS), cpu.family(_on_cpu), is_exact=True
+)
 
 
 def kernels(key: Int4x4Key) -> Kernels:

@@ -44,6 +44,7 @@ def call(name: str, arguments: Arguments, keywords: Mapping[str, Any]) -> Any:
             layout += f"('{keyword}', 'constant', {value!r}),"
         else:
             return _outside_the_graph(name, arguments, keywords)
+    dispatcher.guard_on_mode()
     with torch.no_grad():
         results = _OP(name, tensors, integers, layout)
     return results[0] if len(results) == 1 else tuple(results)

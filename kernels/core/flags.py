@@ -1,0 +1,7 @@
+"""Environment variables that turn something on."""
+
+import os
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
