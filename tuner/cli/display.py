@@ -1,8 +1,6 @@
 """What the commands print. Results go to standard output, and progress to standard error."""
 
 import contextlib
-import dataclasses
-import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -11,19 +9,17 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from gemmtune.kernels.core.problem import Environment
 from gemmtune.kernels.core.table import Entry
 from gemmtune.reports import fields, wording
 from gemmtune.tuner.tuning.progress import tracked
 
 if TYPE_CHECKING:
-    from gemmtune.tuner.measure.bench import Cell, Summary
     from gemmtune.tuner.measure.worker import Verdict
     from gemmtune.tuner.selection.regret import Regret
     from gemmtune.tuner.tuning.steps import Step
 
 T = TypeVar("T")
-_TEXT_COLUMNS = {"shape", "instance", "range", "against", "exhaustive"}
+_TEXT_COLUMNS = {"shape", "instance", "range", "against", "best peer", "worst cell", "exhaustive"}
 
 
 def collect(results: Iterable[T], total: int, title: str, key_of: Callable[[T], object]) -> list[T]:
@@ -54,31 +50,7 @@ def tuned(entries: Sequence[Entry]) -> None:
             if (at := row.timing)
         ]
         columns = ["M", "instance", "KBatch", "at M", "us", "TFLOP/s", "GB/s", "gain"]
-        _print_table(f"{entry.key} on {entry.device.name}; gain is over the fallback", columns, lines)
-
-
-def bench(environment: Environment, cells: Sequence["Cell"], summaries: Sequence["Summary"]) -> None:
-    peers = list(dict.fromkeys(peer for cell in cells for peer in cell.times_us))
-    for title, times in (("Microseconds a call", "times_us"), ("Microseconds of host time an eager call", "host_us")):
-        lines = [
-            [f"{cell.problem.key.n}x{cell.problem.key.k}", cell.problem.m, cell.config.instance, cell.config.kbatch]
-            + [f"{found[peer]:.1f}" if peer in found else "" for peer in peers]
-            for cell in cells
-            if (found := getattr(cell, times))
-        ]
-        _print_table(f"{title} on {environment.device.name}", ["shape", "M", "instance", "KBatch", *peers], lines)
-    lines = [[each.band, each.peer, f"{each.geomean:.3f}x", f"{each.worst:.3f}x"] for each in summaries]
-    _print_table("gemmtune's speed", ["range", "against", "geometric mean", "worst cell"], lines)
-
-
-def bench_json(environment: Environment, cells: Sequence["Cell"], summaries: Sequence["Summary"]) -> None:
-    listed = [
-        {"op": cell.problem.key.op, **cell.problem.key.fields, "m": cell.problem.m, **dataclasses.asdict(cell.config)}
-        | {"time_us": cell.times_us, "host_us": cell.host_us}
-        for cell in cells
-    ]
-    summary = [dataclasses.asdict(each) for each in summaries]
-    print(json.dumps({"environment": dataclasses.asdict(environment), "cells": listed, "summary": summary}, indent=1))
+        print_table(f"{entry.key} on {entry.device.name}; gain is over the fallback", columns, lines)
 
 
 def verdicts(found: Sequence["Verdict"], skipped_entries: int) -> None:
@@ -98,11 +70,11 @@ def regrets(found: Sequence["Regret"], mean: float, worst: float) -> None:
         [f"{each.problem.key.n}x{each.problem.key.k}", each.problem.m, each.config, each.best, f"{each.loss:.1%}"]
         for each in found
     ]
-    _print_table("Loss against exhaustive search", ["shape", "M", "instance", "exhaustive", "loss"], lines)
+    print_table("Loss against exhaustive search", ["shape", "M", "instance", "exhaustive", "loss"], lines)
     print(f"At {len(found)} values of M the loss is {mean:.1%} (geometric mean), and {worst:.1%} at worst")
 
 
-def _print_table(title: str, columns: Sequence[str], lines: Sequence[Sequence[object]]) -> None:
+def print_table(title: str, columns: Sequence[str], lines: Sequence[Sequence[object]]) -> None:
     if not lines:
         return
     headers = (Column(name, justify="left" if name in _TEXT_COLUMNS else "right", no_wrap=True) for name in columns)

@@ -11,18 +11,19 @@ from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.tuner.cli import display, options
 from gemmtune.tuner.cli.shapes import Tp, Unfused
 from gemmtune.tuner.shapes.operation import DEFAULT_OP, operation
-from gemmtune.tuner.shapes.presets import REFERENCE_GRID, keys_for, parse_ms
 from gemmtune.tuner.workers import process_link
+
+Sources = Annotated[
+    list[str] | None,
+    Option("--shapes", metavar="FILE", help="A model, CSV or log to read shapes from; may be repeated."),
+]
 
 
 def tune(
     context: Context,
     preset: options.Preset = None,
     shapes: options.Shapes = None,
-    sources: Annotated[
-        list[str] | None,
-        Option("--shapes", metavar="FILE", help="A model, CSV or log to read shapes from; may be repeated."),
-    ] = None,
+    sources: Sources = None,
     tp: Tp = None,
     unfused: Unfused = False,
     m: options.Ms = None,
@@ -78,6 +79,9 @@ def tune(
 def bench(
     preset: options.Preset = None,
     shapes: options.Shapes = None,
+    sources: Sources = None,
+    tp: Tp = None,
+    unfused: Unfused = False,
     m: options.Ms = None,
     op: options.Op = "int4",
     kernel: options.Kernel = None,
@@ -86,27 +90,32 @@ def bench(
     zero_points: options.ZeroPoints = None,
     fields: options.Fields = None,
     table: options.ServeFrom = None,
+    family: Annotated[str | None, Option(help="Hold gemmtune to this kernel family, such as ampere.")] = None,
+    without: Annotated[list[str] | None, Option(metavar="PEER", help="Leave this peer out; may be repeated.")] = None,
+    bands: Annotated[
+        list[str] | None,
+        Option("--band", metavar="M-M", help="Also give means over this range of M, such as 1-256; may be repeated."),
+    ] = None,
     device_name: options.RunOn = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time gemmtune beside other libraries.
+    """Time gemmtune beside other libraries, after checking each one's results.
 
     By default it runs the qwen2-72b preset on a GPU, or the demo preset on a CPU, at twelve values of M.
     """
     from gemmtune.kernels.cuda import devices
-    from gemmtune.kernels.dispatch import catalog, dispatcher
-    from gemmtune.tuner.measure import bench
+    from gemmtune.kernels.dispatch import dispatcher
+    from gemmtune.tuner.cli import benchmark
+    from gemmtune.tuner.shapes.request import Request
 
     device = devices.find_device(device_name)
-    if not (preset or shapes):
+    if not (preset or shapes or sources):
         preset = "qwen2-72b" if device.type == "cuda" else "demo"
     op = operation(op, kernel)
-    keys = keys_for(shapes or (), preset, op, options.key_fields(dtype, group_size, zero_points, fields, op))
-    catalog.instances(keys[0])  # Refuses an operation that gemmtune does not run.
-    ms = parse_ms(REFERENCE_GRID if m is None else m)
+    given = options.key_fields(dtype, group_size, zero_points, fields, op)
+    tasks = benchmark.tasks(Request(preset, shapes or (), sources or (), tp, not unfused, m, op, given))
     dispatcher.load_table(table)
-    cells = display.collect(bench.bench(keys, ms, device), len(keys) * len(ms), "bench", lambda each: each.problem.key)
-    (display.bench_json if as_json else display.bench)(devices.environment(device), cells, bench.summarise(cells))
+    benchmark.run(tasks, device, family, without or (), bands or (), as_json)
 
 
 def verify(

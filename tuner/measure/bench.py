@@ -1,91 +1,110 @@
-"""Times the dispatcher beside its peers, interleaved in one run."""
+"""Times the dispatcher beside its peers, interleaved in one run. A peer that fails is named and left out."""
 
-import functools
+import contextlib
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from gemmtune.kernels.core.problem import Config, Key, Problem
+from gemmtune.kernels.core.errors import CompileError, TuningError
+from gemmtune.kernels.core.problem import Key, Problem
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog, dispatcher
+from gemmtune.kernels.ops.tunable.declaration import summary
 from gemmtune.tuner.measure import timer, workloads
-from gemmtune.tuner.measure.timer import Batch, Timer
+from gemmtune.tuner.measure.comparison import OURS, Cell
+from gemmtune.tuner.measure.peer import Peer, Variants
+from gemmtune.tuner.measure.roofline import Roofline
+from gemmtune.tuner.measure.timer import Batch
 
-OURS = "gemmtune"
 ROUNDS, SAMPLE_LENGTH = 9, 3  # A sample is this many times as long as the tuner's.
 HOST_CALLS = 100
-BANDS: Mapping[str, range] = {
-    "M <= 16": range(17),
-    "M <= 128": range(129),
-    "M > 128": range(129, 1 << 31),
-    "all": range(1 << 31),
-}
 
 
-@dataclass(frozen=True)
-class Cell:
-    problem: Problem[Key]
-    config: Config
-    times_us: Mapping[str, float]  # by peer, ours included
-    host_us: Mapping[str, float]  # of an eager call; only at a key's first M
+class OneFamily(dispatcher.Dispatcher):
+    """Takes a table's row only if it names the family, and otherwise the fallback's best guess in that family."""
 
-    def speedup(self, peer: str) -> float:
-        return self.times_us[peer] / self.times_us[OURS]
+    def __init__(self, family: str, base: dispatcher.Dispatcher) -> None:
+        super().__init__(*base.tables)
+        self._family = family
 
-
-@dataclass(frozen=True)
-class Summary:
-    band: str
-    peer: str
-    geomean: float
-    worst: float
+    def choices(self, problem: Problem[Key], *rest: Any) -> Iterator[dispatcher.Choice]:
+        instances = catalog.instances(problem.key)
+        return (
+            each for each in super().choices(problem, *rest) if instances[each.config.instance].family == self._family
+        )
 
 
-def bench(keys: Sequence[Key], ms: Sequence[int], device: torch.device) -> Iterator[Cell]:
-    clock = timer.for_device(device)
-    for key in keys:
-        yield from _bench_key(key, ms, device, clock)
+class Bench:
+    def __init__(self, device: torch.device, without: Collection[str] = ()) -> None:
+        """`without` names peers that are not to run."""
+        self._device, self._without, self._clock = device, without, timer.for_device(device)
+        self.roofline = Roofline.measure(device, self._clock)
+
+    def cells(self, key: Key, ms: Sequence[int]) -> Iterator[Cell]:
+        peers = {name: peer for name, peer in workloads.peers(key, self._device).items() if name not in self._without}
+        calls, copies, unbuilt = self._calls(Problem(key, ms[0])), dict[str, list[Variants]](), dict[str, str]()
+        for name, peer in peers.items():
+            with self._noting_failure(name, unbuilt):
+                copies[name] = [peer.copy() for _ in range(timer.copies_needed(self._clock, peer.weight_bytes, calls))]
+        with catalog.compile_pool() as pool:  # A first call may compile for seconds. If it fails, so will the check.
+            for m, (name, own) in itertools.product(ms, copies.items()):
+                for for_m in own[0] if m in peers[name].ms else ():
+                    pool.submit(_call_once, for_m, m, self._device)
+        for m in ms:
+            problem, arms, left_out = Problem(key, m), list[tuple[str, Batch]](), dict(unbuilt)
+            for name in (name for name in copies if m in peers[name].ms):
+                for variant in zip(*copies[name], strict=True):
+                    with self._noting_failure(name, left_out):
+                        arms.append((name, self._checked_batch(problem, peers[name], variant)))
+            yield self._cell(problem, arms, left_out, with_host_times=m == ms[0] and self._device.type == "cuda")
+
+    def _calls(self, problem: Problem[Key]) -> int:
+        return self._clock.calls_for(problem) * SAMPLE_LENGTH
+
+    def _checked_batch(self, problem: Problem[Key], peer: Peer, copies: Variants) -> Batch:
+        batch = [for_m(problem.m, turn) for for_m, turn in timer.turns(copies, self._calls(problem))]
+        result = batch[0]()
+        if peer.check and (error := peer.check(problem.m, result)) > 1:
+            raise CompileError(f"wrong result: {error:.3g} times the tolerance")
+        if self._device.type == "cuda":
+            self._clock.time([batch[:1]], [0])  # Not every kernel can be captured in a graph.
+        return batch
+
+    def _cell(
+        self,
+        problem: Problem[Key],
+        arms: Sequence[tuple[str, Batch]],
+        left_out: Mapping[str, str],
+        with_host_times: bool,
+    ) -> Cell:
+        names, batches = [name for name, _ in arms], [batch for _, batch in arms]
+        times = best_variants(names, timer.interleave(self._clock, batches, ROUNDS))
+        host = best_variants(
+            names, host_times([batch[0] for batch in batches], self._device) if with_host_times else []
+        )
+        config = dispatcher.current.resolve(problem, devices.describe(self._device))
+        return Cell(problem, config, times, host, self.roofline.time_us(problem), left_out)
+
+    @contextlib.contextmanager
+    def _noting_failure(self, name: str, failures: dict[str, str]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            failures[name] = str(error) if isinstance(error, CompileError) else summary(error)
+            if self._device.type == "cuda":
+                _stop_if_faulted(name, self._device)
 
 
-def summarise(cells: Sequence[Cell]) -> list[Summary]:
-    """Our speed as a multiple of each peer's."""
-    peers = dict.fromkeys(peer for cell in cells for peer in cell.times_us if peer != OURS)
-    summaries = []
-    for (band, ms), peer in itertools.product(BANDS.items(), peers):
-        speedups = [cell.speedup(peer) for cell in cells if cell.problem.m in ms and peer in cell.times_us]
-        if speedups:
-            summaries.append(Summary(band, peer, statistics.geometric_mean(speedups), min(speedups)))
-    return summaries
-
-
-def _bench_key(key: Key, ms: Sequence[int], device: torch.device, clock: Timer) -> Iterator[Cell]:
-    peers = workloads.peers(key, device)
-    most_calls = clock.calls_for(Problem(key, ms[0])) * SAMPLE_LENGTH
-    copies = {
-        name: [peer.copy() for _ in range(timer.copies_needed(clock, peer.weight_bytes, most_calls))]
-        for name, peer in peers.items()
-    }
-    with catalog.compile_pool() as pool:  # A first call may compile for seconds.
-        firsts = [(for_m, m) for m in ms for name, peer in peers.items() if m in peer.ms for for_m in copies[name][0]]
-        list(pool.map(functools.partial(_call_once, device=device), *zip(*firsts, strict=True)))
-    for m in ms:
-        problem = Problem(key, m)
-        arms: list[tuple[str, Batch]] = []
-        for name in (name for name, peer in peers.items() if m in peer.ms):
-            for variant in zip(*copies[name], strict=True):
-                turns = timer.turns(variant, clock.calls_for(problem) * SAMPLE_LENGTH)
-                calls = [for_m(m, turn) for for_m, turn in turns]
-                calls[0]()
-                arms.append((name, calls))
-        samples = timer.interleave(clock, [batch for _, batch in arms], ROUNDS)
-        host = host_times([batch[0] for _, batch in arms], device) if m == ms[0] and device.type == "cuda" else []
-        names = [name for name, _ in arms]
-        config = dispatcher.current.resolve(problem, devices.describe(device))
-        yield Cell(problem, config, best_variants(names, samples), best_variants(names, host))
+def _stop_if_faulted(name: str, device: torch.device) -> None:
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as fault:
+        way_out = "" if name == OURS else f"; if it is to blame, run with --without {name}"
+        raise TuningError(f"the GPU had faulted when {name} was tried ({summary(fault)}){way_out}") from fault
 
 
 def _call_once(for_m: Callable[[int, int], Callable[[], object]], m: int, device: torch.device) -> None:

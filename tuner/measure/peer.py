@@ -3,16 +3,24 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from gemmtune.kernels.core.buckets import MAX_M
 from gemmtune.kernels.core.problem import Key
 from gemmtune.tuner.measure.floor import read_only
+from gemmtune.tuner.measure.results import error_share
 from gemmtune.tuner.measure.workload import part
+
+# Peers round and sum in their own ways, some in 16 bits. Wrong weights or a wrong layout are off by ten times this.
+TOLERANCE = 0.15
 
 # For each variant of a peer, a function from M and a turn to a call. workload.py says what a turn is.
 Variants = Sequence[Callable[[int, int], Callable[[], object]]]
+# From M and what the call of turn 0 returned, the worst element's error as a share of its tolerance.
+Check = Callable[[int, Any], float]
+Linear = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class Peer:
 
     copy: Callable[[], Variants]  # builds one copy of the peer's own weights
     weight_bytes: int
+    check: Check | None  # None if it computes nothing
     ms: range = range(1, MAX_M + 1)
 
 
@@ -31,4 +40,15 @@ def floor(key: Key, weights: torch.Tensor) -> Peer:
         own = weights.clone()
         return [lambda m, turn: functools.partial(read_only, part(own, key.read_bytes(m), turn))]
 
-    return Peer(copy, weights.nbytes)
+    return Peer(copy, weights.nbytes, None)
+
+
+def close_to(expected: Callable[[int], torch.Tensor], tolerance: float = TOLERANCE) -> Check:
+    at = functools.lru_cache(maxsize=1)(expected)
+    return lambda m, result: error_share(result, at(m), tolerance)
+
+
+@functools.lru_cache(maxsize=4)
+def activations(m: int, k: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """The same values each time and in every dtype, so that one reference serves all peers."""
+    return torch.randn(m, k, device=device, generator=torch.Generator(device).manual_seed(m)).to(dtype)

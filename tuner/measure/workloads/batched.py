@@ -9,7 +9,7 @@ from gemmtune.kernels.core.keys.batched import BatchedKey
 from gemmtune.kernels.families.strides import aligned
 from gemmtune.kernels.formats import tensors
 from gemmtune.kernels.ops.batched.gemm import BATCHED, batched_gemm
-from gemmtune.tuner.measure.peer import Peer, Variants
+from gemmtune.tuner.measure.peer import Peer, Variants, close_to
 from gemmtune.tuner.measure.reference import GuardedOutput, ReferenceRows
 from gemmtune.tuner.measure.workload import FEW_REFERENCE_ROWS, Case, Workload, plain_weights
 
@@ -48,12 +48,13 @@ workload = BatchedWorkload
 def peers(key: BatchedKey, device: torch.device) -> Mapping[str, Peer]:
     workload = BatchedWorkload(key, device, exact=False)
     activations = functools.lru_cache(maxsize=2)(lambda m: workload.a(workload.buffer(m)))
+    check = close_to(lambda m: activations(m).float() @ workload.b(workload.weights).float())
 
     def peer(multiply: Callable[[torch.Tensor, torch.Tensor], object]) -> Peer:
         def copy() -> Variants:
             b = workload.b(workload.weights.clone())
             return [lambda m, turn: functools.partial(multiply, activations(m), b)]
 
-        return Peer(copy, key.weight_bytes())
+        return Peer(copy, key.weight_bytes(), check)
 
     return {"gemmtune": peer(batched_gemm), "torch": peer(torch.bmm)}

@@ -1,32 +1,25 @@
 """Random problems with packed weights, and the peers of `int4_gemm` and `int8_gemm`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
 
-from gemmtune.kernels.core.keys.dense import PER_CHANNEL, DenseKey
-from gemmtune.kernels.formats.packed.layout import pack_tiles, scale_dtype
+from gemmtune.kernels.core.keys.dense import DenseKey
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.ops.dense.gemm import DENSE, dense_gemm
-from gemmtune.tuner.measure import humming
-from gemmtune.tuner.measure.peer import Peer, Variants, floor
+from gemmtune.tuner.measure.peer import Linear, Peer, Variants, activations, close_to, floor
+from gemmtune.tuner.measure.peers import humming, machete, marlin, torch_int4
+from gemmtune.tuner.measure.quantized import Quantized
 from gemmtune.tuner.measure.reference import GuardedOutput, ReferenceRows
 from gemmtune.tuner.measure.workload import REFERENCE_ROWS, Case, Workload
 
 
 def random_weights(key: DenseKey, device: torch.device, exact: bool = False) -> tuple[PackedWeight, torch.Tensor]:
     """Packed weights, and their values in float32 worked out without the packing."""
-    groups, levels = (key.n, key.row_groups), key.largest_code + 1
-    q = torch.randint(levels, (key.n, key.k), device=device, dtype=torch.uint8)
-    zeros = torch.randint(levels, groups, device=device, dtype=torch.uint8) if key.zero_points else None
-    # Only a power of two leaves an 8-bit code exact in bf16.
-    sizes = 2 ** torch.randint(3, groups, device=device) / 4 if exact else torch.rand(groups, device=device) / 6 + 0.03
-    scales, values = (sizes / levels).to(scale_dtype(key)), key.format.decode(q).view(*groups, -1)
-    if zeros is not None:
-        values -= key.format.decode(zeros)[..., None]
-    return PackedWeight.of(pack_tiles(q, scales, zeros, key), key), values.mul_(scales.float()[..., None]).flatten(1)
+    weight = Quantized.random(key, device, exact)
+    return weight.packed(), weight.values()
 
 
 class DenseWorkload(Workload):
@@ -48,39 +41,39 @@ workload = DenseWorkload
 
 
 def peers(key: DenseKey, device: torch.device) -> Mapping[str, Peer]:
-    packed, values = random_weights(key, device)
-    dense = values.to(packed.dtype)
+    """All multiply the same codes and scales."""
+    weight = Quantized.random(key, device)
+    packed, values, size, on_gpu = weight.packed(), weight.values(), key.weight_bytes(), device.type == "cuda"
 
-    @functools.lru_cache(maxsize=3)
-    def activations(m: int, dtype: torch.dtype = packed.dtype) -> torch.Tensor:
-        return torch.randn(m, key.k, device=device).to(dtype)
+    def x(m: int, dtype: torch.dtype = packed.dtype) -> torch.Tensor:
+        return activations(m, key.k, dtype, device)
 
-    def ours() -> Variants:
-        w = replace(packed, data=packed.data.clone())
-        return [lambda m, turn: functools.partial(dense_gemm, activations(m), w)]
+    check = close_to(lambda m: x(m, torch.float32) @ values.T)
 
-    def blas(dtype: torch.dtype = packed.dtype) -> Variants:
-        w = dense.to(dtype, copy=True).T
-        return [lambda m, turn: functools.partial(torch.mm, activations(m, dtype), w)]
+    def peer(build: Callable[[], Linear], size: int = size, dtype: torch.dtype = packed.dtype) -> Peer:
+        def copy() -> Variants:
+            linear = build()
+            return [lambda m, turn: functools.partial(linear, x(m, dtype))]
 
-    def torch_int4() -> Variants:
-        """torch's kernel takes only bf16, and always has zero points."""
-        if on_gpu:
-            codes = torch.randint(256, (key.n, key.k // 2), device=device, dtype=torch.uint8)
-            w = torch._convert_weight_to_int4pack(codes, 8)
-        else:
-            w = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (key.n, key.k), dtype=torch.int32), 1)
-        scales = torch.rand(key.k // key.group_size, key.n, 2, device=device).div(100).bfloat16()
-        multiply = torch._weight_int4pack_mm if on_gpu else torch._weight_int4pack_mm_for_cpu
-        return [lambda m, turn: functools.partial(multiply, activations(m, torch.bfloat16), w, key.group_size, scales)]
+        return Peer(copy, size, check)
 
-    size, on_gpu = key.weight_bytes(), device.type == "cuda"
-    found = {"gemmtune": Peer(ours, size), "floor": floor(key, packed.data)}
-    found["cublas" if on_gpu else "dense"] = Peer(blas, dense.nbytes)
+    def blas(dtype: torch.dtype) -> Peer:
+        size = values.numel() * dtype.itemsize
+        return peer(lambda: functools.partial(torch.mm, mat2=values.to(dtype, copy=True).T), size, dtype)
+
+    found = {
+        "gemmtune": peer(lambda: functools.partial(dense_gemm, w=replace(packed, data=packed.data.clone()))),
+        "floor": floor(key, packed.data),
+        "cublas" if on_gpu else "dense": blas(packed.dtype),
+    }
     if not on_gpu:  # Few CPUs multiply 16 bits as fast.
-        found["fp32"] = Peer(functools.partial(blas, torch.float32), values.nbytes)
-    if key.op == "int4" and key.n % 64 == key.k % 128 == 0 and key.group_size != PER_CHANNEL:
-        found["torch"] = Peer(torch_int4, size, range(1, 129))  # Its time grows with M from 8 on.
+        found["fp32"] = blas(torch.float32)
+    if torch_int4.supports(key):
+        found["torch"] = replace(peer(lambda: torch_int4.linear(weight), dtype=torch.bfloat16), ms=torch_int4.MS)
     if humming.supports(key, device):
-        found["humming"] = Peer(lambda: humming.variants(key, dense, lambda m, turn: {"inputs": activations(m)}), size)
+        found["humming"] = Peer(lambda: humming.Layer([weight]).variants(lambda m, turn: {"inputs": x(m)}), size, check)
+    if marlin.supports(key, device):
+        found["marlin"] = peer(lambda: marlin.linear(weight))
+    if machete.supports(key, device):
+        found["machete"] = peer(lambda: machete.linear(weight))
     return found

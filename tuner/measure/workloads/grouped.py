@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +13,9 @@ from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 from gemmtune.kernels.ops.dense.gemm import dense_gemm
 from gemmtune.kernels.ops.grouped.gemm import GROUPED, Weights, grouped_gemm
-from gemmtune.tuner.measure import humming
-from gemmtune.tuner.measure.peer import Peer, Variants, floor
+from gemmtune.tuner.measure.peer import Check, Peer, Variants, activations, close_to, floor
+from gemmtune.tuner.measure.peers import humming
+from gemmtune.tuner.measure.quantized import Quantized
 from gemmtune.tuner.measure.reference import GuardedOutput, ReferenceRows
 from gemmtune.tuner.measure.workload import FEW_REFERENCE_ROWS, Case, Workload, plain_weights
 from gemmtune.tuner.measure.workloads.dense import random_weights
@@ -101,12 +102,11 @@ def peers(key: GroupedKey, device: torch.device) -> Mapping[str, Peer]:
     own = GroupedWorkload(key, device, exact=False)
     counts = functools.lru_cache(maxsize=2)(own.counts)
 
-    @functools.lru_cache(maxsize=2)
-    def activations(m: int) -> torch.Tensor:
-        return torch.randn(m, key.k, device=device).to(own.dtype)
+    def x(m: int) -> torch.Tensor:
+        return activations(m, key.k, own.dtype, device)
 
     def split(m: int, turn: int) -> list[torch.Tensor]:
-        parts = activations(m).split(counts(m)[0 if key.groups else turn].tolist())
+        parts = x(m).split(counts(m)[0 if key.groups else turn].tolist())
         return [x[:, :k].contiguous() for x, (_, k) in zip(parts, key.shapes, strict=True)]
 
     def ours() -> Variants:
@@ -114,25 +114,33 @@ def peers(key: GroupedKey, device: torch.device) -> Mapping[str, Peer]:
         if key.groups:
             return [lambda m, turn: functools.partial(grouped_gemm, split(m, turn), own.listed(weights))]
         w = own.stacked(weights)
-        return [lambda m, turn: functools.partial(grouped_gemm, activations(m), w, counts(m)[turn])]
+        return [lambda m, turn: functools.partial(grouped_gemm, x(m), w, counts(m)[turn])]
 
     def loop() -> Variants:
         """It is told the counts, which in a real model would cost it a wait for the device."""
         ws = own.listed(own.weights.clone())
         return [lambda m, turn: _single_calls(split(m, turn), ws)]
 
-    def moe_kernel() -> Variants:
-        def inputs(m: int, turn: int) -> dict[str, torch.Tensor]:
-            return {"inputs": activations(m), "expert_layout": F.pad(counts(m)[turn].cumsum(0), (1, 0))}
+    def checker(values: Callable[[int], torch.Tensor]) -> Check:
+        """`values` are those of one product's weights."""
+        close = close_to(lambda m: _joined([x.float() @ values(at).T for at, x in enumerate(split(m, 0)) if len(x)]))
+        return lambda m, result: close(m, _joined(result))
 
-        dense = activations(1).new_empty(key.experts, key.n, key.k).normal_(std=0.02)
-        return humming.variants(key.dense(), dense, inputs)
+    def inputs(m: int, turn: int) -> dict[str, torch.Tensor]:
+        return {"inputs": x(m), "expert_layout": F.pad(counts(m)[turn].cumsum(0), (1, 0))}
 
-    size = own.weights.nbytes
-    found = {"gemmtune": Peer(ours, size), "floor": floor(key, own.weights), "loop": Peer(loop, size)}
+    size, ws = own.weights.nbytes, own.listed(own.weights)
+    check = checker(lambda at: w.dequantize(torch.float32) if isinstance(w := ws[at], PackedWeight) else w.float())
+    found = {"gemmtune": Peer(ours, size, check), "floor": floor(key, own.weights), "loop": Peer(loop, size, check)}
     if key.format and not key.groups and humming.supports(key.dense(), device):
-        found["humming"] = Peer(moe_kernel, size)
+        stack = [Quantized.random(key.dense(), device) for _ in range(key.experts)]
+        check = checker(lambda at: stack[at].values())
+        found["humming"] = Peer(lambda: humming.Layer(stack, "grouped_contiguous").variants(inputs), size, check)
     return found
+
+
+def _joined(results: Iterable[torch.Tensor] | torch.Tensor) -> torch.Tensor:
+    return results.flatten() if isinstance(results, torch.Tensor) else torch.cat([each.flatten() for each in results])
 
 
 def _single_calls(xs: Sequence[torch.Tensor], ws: Sequence[Weights]) -> Callable[[], object]:

@@ -11,7 +11,7 @@ from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
 from gemmtune.kernels.families.strides import ALIGNMENT
 from gemmtune.kernels.ops.int4x4.gemm import INT4X4, int4x4_gemm
 from gemmtune.kernels.ops.int4x4.nibbles import pack_int4x4
-from gemmtune.tuner.measure.peer import Peer, Variants, floor
+from gemmtune.tuner.measure.peer import Peer, Variants, close_to, floor
 from gemmtune.tuner.measure.reference import GuardedOutput, ReferenceRows, product
 from gemmtune.tuner.measure.workload import REFERENCE_ROWS, Case, Workload
 
@@ -35,7 +35,7 @@ workload = Int4x4Workload
 
 def peers(key: Int4x4Key, device: torch.device) -> Mapping[str, Peer]:
     values = _values(key.n, key.k, device)
-    packed, activations = _padded(values), functools.lru_cache(maxsize=2)(lambda m: _values(m, key.k, device))
+    packed, activations = _padded(values), functools.cache(lambda m: _values(m, key.k, device))
     packed_activations = functools.lru_cache(maxsize=2)(lambda m: pack_int4x4(activations(m)))
 
     def ours() -> Variants:
@@ -46,9 +46,10 @@ def peers(key: Int4x4Key, device: torch.device) -> Mapping[str, Peer]:
         b = values.clone().T
         return [lambda m, turn: functools.partial(torch._int_mm, activations(m), b)]
 
-    found = {"gemmtune": Peer(ours, packed.nbytes), "floor": floor(key, packed)}
+    check = close_to(lambda m: product(activations(m), values), tolerance=1e-6)
+    found = {"gemmtune": Peer(ours, packed.nbytes, check), "floor": floor(key, packed)}
     if key.n % 8 == key.k % 8 == 0:
-        found["torch"] = Peer(widened, values.nbytes, range(17, MAX_M + 1))  # It takes no fewer rows.
+        found["torch"] = Peer(widened, values.nbytes, check, range(17, MAX_M + 1))  # It takes no fewer rows.
     return found
 
 

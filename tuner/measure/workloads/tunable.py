@@ -140,7 +140,11 @@ def peers(key: Key, device: torch.device) -> Mapping[str, Peer]:
             with lock:
                 return functools.partial(call_at(m), token)
 
-        return Peer(lambda: [for_m], key.weight_bytes())
+        def check(m: int, result: object) -> float:
+            bind(case := own.case(m), m)(own.weights)
+            return case.error()
+
+        return Peer(lambda: [for_m], key.weight_bytes(), check)
 
     return {
         "gemmtune": peer(lambda case, m: case.served(dispatcher.current)),
