@@ -1,4 +1,4 @@
-"""Tile schedulers: the rules that give a launch its grid. The host's half of cluster_k.cuh and stream_k.cuh.
+"""Tile schedulers: the rules that give a launch its grid. The host's half of the headers named *_k.cuh.
 
 The exported C++ library gets a translation of these classes, so they keep to what reports/cpp_library/translation.py
 reads: arithmetic on numbers that are not negative, `if`, and `for` down a range.
@@ -109,3 +109,33 @@ class StreamKScheduler(NamedTuple):
     def grid(self, tiles: Tiles, split: StreamKSplit) -> Grid:
         partials = 2 * split.split_tiles + split.helpers()  # at most two for each block, however large the problem
         return Grid(split.blocks(self.slots), 1, 1, partials * self.partial_bytes)
+
+
+class SerialSplit(NamedTuple):
+    m_blocks: int
+    n_blocks: int
+    steps: int
+    whole_tiles: int
+    split_tiles: int
+    owner_steps: int
+    helper_steps: int
+    kbatch: int
+    part_steps: int
+    longer_parts: int
+
+
+class SerialScheduler(NamedTuple):
+    """A persistent grid of `slots` blocks. Each sums, one after another, the parts that a cluster would have."""
+
+    kbatch: int
+    slots: int
+
+    def split(self, tiles: Tiles) -> SerialSplit:
+        count, steps = tiles.m_blocks * tiles.n_blocks, tiles.steps
+        parts = min(self.kbatch, steps)
+        return SerialSplit(
+            tiles.m_blocks, tiles.n_blocks, steps, count, 0, steps, 0, parts, steps // parts, steps % parts
+        )
+
+    def grid(self, tiles: Tiles, split: SerialSplit) -> Grid:
+        return Grid(min(self.slots, split.whole_tiles), 1, 1, 0)

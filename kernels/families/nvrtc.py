@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from gemmtune.kernels.core.errors import CompileError
 from gemmtune.kernels.core.keys.dense import TILE_N
 from gemmtune.kernels.core.problem import Device, Key, Problem, ceil_div
 from gemmtune.kernels.cuda import compiler, devices
@@ -152,6 +153,8 @@ class NvrtcInstance(TiledInstance[K]):
             spec = self.launch_spec(problem, kbatch, arranged, device)
             kernel, cluster = (spec.cubin, spec.entry, spec.threads, spec.shared_bytes), spec.grid.cluster
             if cluster > 1 and (limit := driver.max_cluster(*kernel, index)) < cluster:
+                if problem.key.batch_invariant:  # Fewer parts would be another order of summation.
+                    raise CompileError(f"this GPU runs clusters of at most {limit} such blocks")
                 spec = self.launch_spec(problem, limit, arranged, device)  # KBatch is only an upper limit.
             return launcher.launcher(spec, index)
 

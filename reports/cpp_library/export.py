@@ -25,6 +25,7 @@ _LINE_BYTES = 64  # of a cubin, in each line of its literal
 _RULES = (
     *(scheduler.Tiles, scheduler.Grid),
     *(scheduler.ClusterSplit, scheduler.ClusterScheduler, scheduler.StreamKSplit, scheduler.StreamKScheduler),
+    *(scheduler.SerialSplit, scheduler.SerialScheduler),
 )
 
 

@@ -1,11 +1,25 @@
-// One warpgroup's MMA on 16-bit floats, with its second operand in shared memory.
+// One warpgroup's chain of MMAs on 16-bit floats, with their second operand in shared memory.
 #pragma once
 #include "sm90.cuh"
 
-struct HalfWgmma {
+class HalfWgmma {
+  float (&sums)[N_FRAGMENTS][BLOCK_M / 2];
+
+ public:
+  using Activations = TensorMap;
   using Sum = float;
   using Fragment = float4;
-  static constexpr int K = 16;  // the values that fill the 32 bytes which any MMA takes of each row
+  static constexpr int K = 16;     // the values that fill the 32 bytes which any MMA takes of each row
+  static constexpr int BATCH = 2;  // MMAs for each weight tile between two commits
 
-  static DEVICE void run(float (&d)[BLOCK_M / 2], const u32 (&a)[4], u64 b) { wgmma(d, a, b); }
+  DEVICE HalfWgmma(float (&sums)[N_FRAGMENTS][BLOCK_M / 2]) : sums(sums) { pin(sums); }
+
+  // Comes before each batch. `mma` counts within the decoders' tiles.
+  template <typename Decoder>
+  DEVICE void prepare(const Decoder (&decoders)[N_FRAGMENTS], int mma) {}
+  DEVICE void run(int fragment, int mma, const u32 (&a)[4], u64 b) { wgmma(sums[fragment], a, b); }
+  DEVICE void finish() {
+    wgmma_wait<0>();
+    pin(sums);
+  }
 };

@@ -117,7 +117,7 @@ DEVICE void wgmma_wait() {
 }
 // d[64 x BLOCK_M] += a[64 x 16] * b[16 x BLOCK_M]. The operand lists, whose length varies, come from instance.cuh.
 DEVICE void wgmma(float (&d)[BLOCK_M / 2], const u32 (&a)[4], u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE ".f32." PTX_HALF "." PTX_HALF " " WGMMA_OPERANDS
+  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE "k16.f32." PTX_HALF "." PTX_HALF " " WGMMA_OPERANDS
                ", 1, 1, 1, 0;"
                : WGMMA_OUTPUTS(d)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));

@@ -25,6 +25,9 @@ class AmpereInstance(NvrtcInstance[K]):
     def kbatches(self) -> Sequence[int]:
         return (1, 2, 4, 8, 16)
 
+    def summation_order(self, key: K, kbatch: int) -> str | None:
+        return "mma" if kbatch == 1 else None  # Where stream-K splits K follows M.
+
     @property
     def k_tiles(self) -> int:
         return 1

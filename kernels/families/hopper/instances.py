@@ -10,13 +10,14 @@ from gemmtune.kernels.core.keys.dense import TILE_K
 from gemmtune.kernels.core.problem import Device, Problem, ceil_div
 from gemmtune.kernels.cuda import compiler, limits
 from gemmtune.kernels.cuda.launch_spec import TensorMap
-from gemmtune.kernels.cuda.scheduler import ClusterScheduler, Scheduler
+from gemmtune.kernels.cuda.scheduler import ClusterScheduler, Scheduler, SerialScheduler, Tiles
 from gemmtune.kernels.families.binding import Binding, Matrix
 from gemmtune.kernels.families.instance import Family, Footprint, K
 from gemmtune.kernels.families.nvrtc import NvrtcInstance, cached_occupancy
 
 MAX_CLUSTER = 8
 PRODUCER_REGISTERS = 32
+_CLUSTER_SIZES = (1, 2, 3, 4, 5, 6, MAX_CLUSTER)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,12 @@ class HopperInstance(NvrtcInstance[K]):
 
     @property
     def kbatches(self) -> Sequence[int]:
-        return (1, 2, 8) if self.stream_k else (1, 2, 3, 4, 5, 6, MAX_CLUSTER)
+        return (1, 2, 8) if self.stream_k else _CLUSTER_SIZES
+
+    def summation_order(self, key: K, kbatch: int) -> str | None:
+        if self.k_slices > 1 or (self.stream_k and kbatch > 1):  # Where stream-K splits K follows M.
+            return None
+        return _order_of_parts(key.k, self.block_k, kbatch)
 
     @property
     def k_tiles(self) -> int:
@@ -43,10 +49,15 @@ class HopperInstance(NvrtcInstance[K]):
         """The warpgroups that multiply."""
         return self.warpgroups * self.k_slices
 
+    @property
+    def accumulators(self) -> int:
+        """The copies of its tile of sums that a consumer holds."""
+        return 1
+
     @functools.cached_property
     def registers(self) -> int:
         """About what ptxas needs for a consumer if it is not to serialise wgmma."""
-        accumulators, operands_and_codes = self.block_m // 2, 30
+        accumulators, operands_and_codes = self.accumulators * self.block_m // 2, 30
         second_tile = 24 if self.block_k > TILE_K else 0
         rest = second_tile + (34 if self.stream_k else 28) + self.operation_registers
         return self.n_fragments * (accumulators + operands_and_codes) + rest
@@ -86,10 +97,11 @@ class HopperInstance(NvrtcInstance[K]):
         return super().constants(key, device) | {
             "K_SLICES": self.k_slices,
             "STREAM_K": int(self.stream_k),
+            "SERIAL": 0,
             "SHARED_BYTES": self.shared_bytes(key),
             "PRODUCER_REGISTERS": PRODUCER_REGISTERS,
             "CONSUMER_REGISTERS": self.max_registers if self.moves_registers else 0,
-            "WGMMA_SHAPE": f'"m64n{self.block_m}k16"',
+            "WGMMA_SHAPE": f'"m64n{self.block_m}"',
             "WGMMA_OPERANDS": f'"{{{d}}}, {{{a}}}, %{count + 4}"',
             "WGMMA_OUTPUTS(d)": ", ".join(f'"+f"(d[{i}])' for i in range(count)),
         }
@@ -114,9 +126,56 @@ class HopperInstance(NvrtcInstance[K]):
         return TensorMap(matrix.operand, self.block_m, *matrix[1:])
 
 
+@dataclass(frozen=True, eq=False)
+class SerialInstance(HopperInstance[K]):
+    """Gives the bits of a cluster of KBatch blocks at an M where that many blocks for a tile would be slow."""
+
+    serial: bool = True
+
+    @property
+    def only_for_invariance(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def name(self) -> str:
+        return super().name.removesuffix("-stream") + "-serial"
+
+    @property
+    def kbatches(self) -> Sequence[int]:
+        return _CLUSTER_SIZES[1:]
+
+    def summation_order(self, key: K, kbatch: int) -> str | None:
+        return _order_of_parts(key.k, self.block_k, kbatch)
+
+    @property
+    def accumulators(self) -> int:
+        return super().accumulators + 1
+
+    def constants(self, key: K, device: Device) -> dict[str, int | str]:
+        return super().constants(key, device) | {"SERIAL": 1}
+
+    def scheduler(self, key: K, kbatch: int, device: Device) -> Scheduler[Any]:
+        return SerialScheduler(kbatch, self.occupancy(key, device) * device.sm_count)
+
+    def footprints(self, problem: Problem[K], kbatches: Sequence[int], device: Device) -> Iterator[Footprint]:
+        """Each part drains the tensor cores, as the end of a tile does."""
+        (whole,), steps = super().footprints(problem, [1], device), ceil_div(problem.key.k, self.block_k)
+        return (whole._replace(tiles=whole.tiles * min(kbatch, steps)) for kbatch in kbatches)
+
+
+@functools.lru_cache(maxsize=4096)
+def _order_of_parts(k: int, block_k: int, kbatch: int) -> str:
+    """The weight tiles in each part of K, such as wgmma-22+21+21. The parts' sums are added from left to right."""
+    split = ClusterScheduler(kbatch, one_row=False).split(Tiles(1, 1, ceil_div(k, block_k)))
+    ends = itertools.accumulate(split.steps + (part < split.longer_parts) for part in range(split.kbatch))
+    edges = 0, *(ceil_div(min(end * block_k, k), TILE_K) for end in ends)
+    return "wgmma-" + "+".join(str(end - start) for start, end in itertools.pairwise(edges))
+
+
 _BLOCK_MS = (8, 16, 24, 32, *range(48, 257, 16))
+# BLOCK_N, BLOCK_K, warpgroups, k_slices, most stages, stream-K, the range of BLOCK_M where it can win
+_Layout = tuple[int, int, int, int, int, bool, tuple[int, int]]
 _LAYOUTS = (
-    # BLOCK_N, BLOCK_K, warpgroups, k_slices, most stages, stream-K, the range of BLOCK_M where it can win
     (64, 128, 1, 1, 4, False, (8, 128)),
     (64, 256, 1, 1, 4, False, (8, 64)),
     (64, 128, 1, 2, 8, False, (8, 192)),
@@ -138,22 +197,26 @@ _LAYOUTS = (
     (256, 128, 4, 1, 5, True, (8, 80)),
     (256, 128, 2, 1, 5, True, (96, 128)),
 )
+_SERIAL_LAYOUTS = ((128, 128, 2, 1, 6, True, (64, 160)), (192, 128, 3, 1, 6, True, (48, 96)))
 
 
 def family(binding: Binding[K], largest: K) -> Family:
     """`largest` is the key that takes the most shared memory."""
     hopper = Device("", "sm_90", 1)
 
-    def instances() -> Iterator[HopperInstance[K]]:
+    def fitting(kind: type[HopperInstance[K]], layouts: Sequence[_Layout]) -> Iterator[HopperInstance[K]]:
         """Each layout that fits in the registers, with as many of its stages as fit for every key."""
         for block_m, (n, k, warpgroups, k_slices, stages, stream_k, (least, most)) in itertools.product(
-            _BLOCK_MS, _LAYOUTS
+            _BLOCK_MS, layouts
         ):
-            instance = HopperInstance(block_m, n, k, binding, warpgroups, stages, k_slices, stream_k)
+            instance = kind(block_m, n, k, binding, warpgroups, stages, k_slices, stream_k)
             if least <= block_m <= most and instance.registers <= instance.max_registers:
                 while instance.why_not(largest, hopper):
                     instance = replace(instance, stages=instance.stages - k_slices)
                 if instance.stages >= 2 * k_slices:
                     yield instance
+
+    def instances() -> Iterator[HopperInstance[K]]:
+        return itertools.chain(fitting(HopperInstance, _LAYOUTS), fitting(SerialInstance, _SERIAL_LAYOUTS))
 
     return Family("hopper", 0, lambda device: device.arch == "sm_90" and compiler.target(device) is not None, instances)

@@ -7,22 +7,26 @@
 // The operation names four types in components.cuh: Decoder, Mma, Epilogue and ProblemVisitor.
 #include "cluster_k.cuh"
 #include "components.cuh"
+#include "serial_k.cuh"
 #include "stream_k.cuh"
 
 constexpr int TILE_N = Decoder::TILE_N, TILE_K = Decoder::TILE_K, TILE_BYTES = Decoder::TILE_BYTES;
 constexpr int TILE_MMAS = TILE_K / Mma::K;
 constexpr int N_TILES = BLOCK_N / TILE_N, K_TILES = BLOCK_K / TILE_K;  // in a stage
 constexpr int SLICE_WARPS = N_TILES / N_FRAGMENTS * 4, CONSUMER_WARPS = K_SLICES * SLICE_WARPS;
-constexpr int BATCH = 2;  // wgmmas for each weight tile between two commits
+constexpr int BATCH = Mma::BATCH;
 // One TMA copy of activations brings 128 bytes of each token, as if they held 16-bit values.
 constexpr int BOX_MMAS = 4, BOX_HALVES = 64, BOX_BYTES = BLOCK_M * 128, BOXES = K_TILES * TILE_MMAS / BOX_MMAS;
 constexpr int X_STAGE_BYTES = BOXES * BOX_BYTES, W_STAGE_BYTES = N_TILES * K_TILES * TILE_BYTES;
 
+using Activations = Mma::Activations;
 using Weights = Decoder::Weights;
-#if STREAM_K
-using Arguments = ProblemVisitor<TensorMap, Weights, Epilogue, StreamKScheduler>;
+#if SERIAL
+using Arguments = ProblemVisitor<Activations, Weights, Epilogue, SerialScheduler>;
+#elif STREAM_K
+using Arguments = ProblemVisitor<Activations, Weights, Epilogue, StreamKScheduler>;
 #else
-using Arguments = ProblemVisitor<TensorMap, Weights, Epilogue, ClusterScheduler>;
+using Arguments = ProblemVisitor<Activations, Weights, Epilogue, ClusterScheduler>;
 #endif
 
 // A position in the pipeline. Shared memory holds every stage's activations, then every stage's weights,
@@ -72,7 +76,7 @@ DEVICE void produce(const Arguments& args, Pipeline pipeline) {
 DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, int steps, int member) {
   u32 operands[2][N_FRAGMENTS][BATCH][4];
   Barrier previous = {0};
-  pin(sums.values);
+  Mma chain(sums.values);
 #pragma unroll 1
   for (int step = 0; step < steps; step += K_SLICES, pipeline.advance(K_SLICES)) {
     pipeline.filled().wait(pipeline.parity);
@@ -90,41 +94,49 @@ DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, int steps, int membe
           UNROLL for (int i = 0; i < BATCH; i++) decoders[s].decode(batch * BATCH + i, a[s][i]);
         }
         pin(a);
+        chain.prepare(decoders, batch * BATCH);
         wgmma_fence();
         UNROLL for (int i = 0; i < BATCH; i++) {
           const int mma = k * TILE_MMAS + batch * BATCH + i;
           const u64 b = activations + (mma / BOX_MMAS * BOX_BYTES + mma % BOX_MMAS * 32) / 16;
-          UNROLL for (int s = 0; s < N_FRAGMENTS; s++) Mma::run(sums.values[s], a[s][i], b);
+          UNROLL for (int s = 0; s < N_FRAGMENTS; s++) chain.run(s, batch * BATCH + i, a[s][i], b);
         }
         wgmma_commit();
       }
     }
     previous = pipeline.emptied();
   }
-  wgmma_wait<0>();
-  pin(sums.values);
+  chain.finish();
   if (STREAM_K && lane_id() == 0) previous.arrive();
 }
 
 DEVICE void consume(const Arguments& args, Pipeline pipeline, int warp) {
   const int slice = warp / SLICE_WARPS, member = warp % SLICE_WARPS;
   pipeline.advance(slice);
-  args.for_each(pipeline.storage(), [&](const WorkTile& work, const TensorMap&, const Weights&, const Epilogue& out) {
-    const int column = work.column + member / 4 * N_FRAGMENTS * TILE_N + member % 4 * 16;
-    Accumulator sums;
-    sums.start(out, work.token, column, work.first + slice == 0);
-    const int steps = work.last - work.first - slice;
-    if (!SEVERAL_PROBLEMS || steps > 0) multiply(sums, pipeline, steps, member);  // One of several may have none.
-#if STREAM_K
+  args.for_each(pipeline.storage(),
+                [&](const WorkTile& work, const Activations& x, const Weights&, const Epilogue& out) {
+                  const int column = work.column + member / 4 * N_FRAGMENTS * TILE_N + member % 4 * 16;
+                  const auto sum = [&](Accumulator& into, const WorkTile& part) {
+                    into.start(out, work.token, column, part.first + slice == 0);
+                    const int steps = part.last - part.first - slice;
+                    if (!SEVERAL_PROBLEMS || steps > 0)
+                      multiply(into, pipeline, steps, member);  // One of several may have none.
+                  };
+                  Accumulator sums;
+#if SERIAL
+                  args.scheduler.sum_parts(sums, work, sum);
+#elif STREAM_K
+    sum(sums, work);
     if (work.split_tile >= 0 && !PartialSums(args.scratch, args.scheduler, work.split_tile, warp).complete(sums))
       return;
 #else
+    sum(sums, work);
     if (K_SLICES > 1 || args.scheduler.kbatch > 1)
       return ClusterSum::store(sums, args.scheduler, out, work.token, work.column, warp, pipeline.memory,
                                       pipeline.sums_arrived());
 #endif
-    sums.store(out, work.token, column);
-  });
+                  sums.store(out, work.token, column);
+                });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Arguments args) {

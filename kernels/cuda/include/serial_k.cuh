@@ -1,0 +1,22 @@
+// The parts of K that a cluster would sum side by side, summed one after another in one block, with the same bits.
+#pragma once
+#include "stream_k.cuh"
+
+// A persistent grid of whole tiles. scheduler.py chooses the numbers.
+struct SerialScheduler : StreamKScheduler {
+  int kbatch, part_steps, longer_parts;  // as in ClusterScheduler
+
+  DEVICE int first_step(int part) const { return part * part_steps + min(part, longer_parts); }
+
+  // Calls sum(into, part) for each part of a work tile.
+  template <typename SumPart>
+  DEVICE void sum_parts(Accumulator& total, const WorkTile& work, SumPart sum) const {
+    total.fill(-0.f);  // Adding this changes no bit, not even of a zero.
+#pragma unroll 1
+    for (int part = 0; part < kbatch; part++) {
+      Accumulator own;
+      sum(own, {work.token, work.column, first_step(part), min(first_step(part + 1), work.last), -1});
+      total.add(own);
+    }
+  }
+};
