@@ -4,6 +4,7 @@ A signature is all that can be said of a call but its tensors' addresses. Whatev
 worked out once, and kept as a plan.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from gemmtune.kernels.cuda.devices import allocator
 from gemmtune.kernels.dispatch import dispatcher as serving
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.dispatch.operands import check, deliver, is_traced, storages
-from gemmtune.kernels.families.instance import Launch
+from gemmtune.kernels.families.instance import Launch, Operands
 from gemmtune.kernels.families.strides import ALIGNMENT
 
 MAX_PLANS = 1 << 15
@@ -49,6 +50,16 @@ class Operation(ABC, Generic[Form]):
 
     def can_write(self, out: Tensor) -> bool:
         return out.is_contiguous() and out.data_ptr() % 4 == 0
+
+
+class Untuned(Operation[Form]):
+    """A step around the GEMMs, which has no configs to choose from."""
+
+    def problem(self, inputs: Tensors, form: Form) -> None:
+        return None
+
+    @abstractmethod
+    def bind(self, form: Form, operands: Operands) -> Launch: ...
 
 
 # A launch, each output's allocator, and whether the kernel writes each `out` itself. A plain tuple unpacks fastest.
@@ -118,11 +129,14 @@ def _plan(
     outputs, device = _checked_outputs(operation, inputs, form, config, outs), inputs[0].device
     allocators, outs = [allocator(each.shape, each.dtype, device) for each in outputs], outs or (None,) * len(outputs)
     in_place = [out is not None and operation.can_write(out) for out in outs]
-    if (problem := operation.problem(inputs, form)) is None or device.type == "meta":
+    bind = functools.partial(operation.bind, form) if isinstance(operation, Untuned) else None
+    if problem := operation.problem(inputs, form):
+        bind = functools.partial(dispatcher.bind, problem, config=config)
+    if bind is None or device.type == "meta":
         plan: Plan = _zeroing(len(inputs)), allocators, [False] * len(outputs)
     else:
         results = [out if own else allocate() for out, own, allocate in zip(outs, in_place, allocators, strict=True)]
-        plan = dispatcher.bind(problem, (*inputs, *results), config), allocators, in_place
+        plan = bind((*inputs, *results)), allocators, in_place
     if len(dispatcher.plans) >= MAX_PLANS:
         dispatcher.plans.clear()
     dispatcher.plans[signature] = plan

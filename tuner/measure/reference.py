@@ -61,9 +61,12 @@ def _expected(x: torch.Tensor, values: torch.Tensor, exact: bool) -> tuple[torch
 class GuardedOutput:
     """Fresh rows `x`, and an `out` for their results that is filled with NaN and lies between guard bands."""
 
-    def __init__(self, reference: ReferenceRows, m: int, matrices: torch.Tensor | int = 0) -> None:
-        """`matrices` says which of the reference's each row is to be multiplied by."""
-        picks, n = torch.randint(len(reference.rows), (m,), device=reference.rows.device), reference.products.shape[2]
+    def __init__(
+        self, reference: ReferenceRows, m: int, matrices: torch.Tensor | int = 0, picks: torch.Tensor | None = None
+    ) -> None:
+        """`matrices` says which of the reference's each row is to be multiplied by, and `picks` which row it is."""
+        picks = torch.randint(len(reference.rows), (m,), device=reference.rows.device) if picks is None else picks
+        n = reference.products.shape[2]
         self._reference, self._picks = reference, picks + matrices * len(reference.rows)
         self.x = reference.rows.index_select(0, picks)[:, : reference.width]
         self._poison = math.nan if reference.dtype.is_floating_point else torch.iinfo(reference.dtype).min

@@ -98,8 +98,8 @@ class Grouped(Operation[Keys]):
         for index, key in enumerate(keys):
             (x, w, bias, residual), place = inputs[4 * index : 4 * index + 4], f"[{index}]" if counts is None else ""
             require_tensor(x, "x" + place)
-            *experts, n, k = _checked_weights(w, key, first_x, "w" + place, is_stacked=counts is not None)
-            if _format(key) != _format(keys[0]):
+            *experts, n, k = checked_weights(w, key, first_x, "w" + place, is_stacked=counts is not None)
+            if format_of(key) != format_of(keys[0]):
                 raise InputError(f"w{place} differs from w[0] in bits, group size or zero points, which all must share")
             m = x.shape[0] if x.dim() else 1
             check(x, "x" + place, (m, k), first_x)
@@ -117,8 +117,8 @@ class Grouped(Operation[Keys]):
         for w, key in zip(inputs[1::4], keys, strict=True):
             if key:
                 check_packed(w, key)
-            shapes.append(_shape(w, key))
-        format, group_size, zero_points = _format(keys[0])
+            shapes.append(shape_of(w, key))
+        format, group_size, zero_points = format_of(keys[0])
         dtype, pairs = dtype_name(inputs[0].dtype, "x"), [(shape[-2], shape[-1]) for shape in shapes]
         stack = (1, format_groups(pairs)) if inputs[-1] is None else (shapes[0][0], "")
         grouped = GroupedKey(*largest_sizes(pairs), dtype, group_size, zero_points, 16, *stack, weights=format)
@@ -126,7 +126,7 @@ class Grouped(Operation[Keys]):
 
     def traced(self, inputs: Tensors, keys: Keys, instance: str | None, kbatch: int) -> Sequence[Tensor]:
         xs, ws, biases, residuals = (list(inputs[first:-1:4]) for first in range(4))
-        ns, (format, *packing) = [_shape(w, key)[-2] for w, key in zip(ws, keys, strict=True)], _format(keys[0])
+        ns, (format, *packing) = [shape_of(w, key)[-2] for w, key in zip(ws, keys, strict=True)], format_of(keys[0])
         results: list[Tensor] = _op(xs, ws, inputs[-1], biases, residuals, ns, *packing, instance, kbatch, format)
         return results
 
@@ -135,10 +135,10 @@ class Grouped(Operation[Keys]):
         return value_stride == 1 and row_stride >= n and (n % 2 == 1 or (out.data_ptr() | row_stride * 2) % 4 == 0)
 
 
-def _checked_weights(w: Any, key: DenseKey | None, x: Tensor, name: str, is_stacked: bool) -> tuple[int, ...]:
+def checked_weights(w: Any, key: DenseKey | None, x: Tensor, name: str, is_stacked: bool) -> tuple[int, ...]:
     if not isinstance(w, Tensor):
         raise InputError(f"{name} must be a tensor or packed weights, not a {type(w).__name__}")
-    shape = _shape(w, key)
+    shape = shape_of(w, key)
     if len(shape) != 2 + is_stacked or shape[-2] * shape[-1] == 0:
         raise InputError(f"{name} must be {'[E, N, K]' if is_stacked else '[N, K]'}, not {list(shape)}")
     if key is None:
@@ -148,11 +148,11 @@ def _checked_weights(w: Any, key: DenseKey | None, x: Tensor, name: str, is_stac
     return shape
 
 
-def _shape(w: Tensor, key: DenseKey | None) -> tuple[int, ...]:
+def shape_of(w: Tensor, key: DenseKey | None) -> tuple[int, ...]:
     return tuple(w.shape) if key is None else (*w.shape[:-3], key.n, key.k)
 
 
-def _format(key: DenseKey | None) -> tuple[str, int, bool]:
+def format_of(key: DenseKey | None) -> tuple[str, int, bool]:
     return ("", PER_CHANNEL, False) if key is None else (key.op, key.group_size, key.zero_points)
 
 
