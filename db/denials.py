@@ -7,6 +7,7 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from gemmtune.db import races
+from gemmtune.db.orders import keeps_order, order_of
 from gemmtune.db.races import RecordedRace
 from gemmtune.db.rules import Rules
 from gemmtune.db.selectors import describe
@@ -25,7 +26,7 @@ def without_denied(connection: sa.Connection, entry: Entry, rules: Rules) -> Ent
     failed = {config for config, _ in races.failed(connection, entry.environment, entry.key)}
 
     def is_allowed(config: Config) -> bool:
-        return config not in failed and not rules.denial(config)
+        return config not in failed and not rules.denial(config) and keeps_order(entry, config)
 
     parts: list[Row] = []
     for row in entry.rows:
@@ -63,7 +64,6 @@ def _unraced(entry: Entry, row: Row, recorded: Sequence[RecordedRace]) -> Iterat
         return
     from gemmtune.kernels.dispatch import catalog, fallback  # They import torch, which most changes do not need.
 
-    runnable = [each for each in catalog.instances(key).values() if not catalog.why_not(Config(each.name), key, device)]
-    for family in dict.fromkeys([None, *(each.family for each in runnable)] if runnable else []):
-        yield from fallback.fallbacks(Problem(key, m), device, family)
-        yield from (Config(each.name) for each in catalog.competitors(key, device, family))
+    for family in (None, *catalog.families(key, device)):
+        yield from fallback.fallbacks(Problem(key, m), device, family, order_of(entry))
+        yield from (config for each in catalog.competitors(key, device, family) for config in each.configs)

@@ -109,9 +109,14 @@ def among(entries: Iterable[Entry], selectors: Selectors) -> list[Entry]:
     return [by_place[place] for place in selectors.among(by_place)]
 
 
+def of_one_kind(entries: Sequence[Entry]) -> Sequence[Entry]:
+    """The ordinary ones, if there are any, so that batch-invariant rows change no answer that did not ask for them."""
+    return [entry for entry in entries if not entry.key.batch_invariant] or entries
+
+
 def only_answer(entries: Sequence[Entry]) -> Entry:
     """The one entry of an (N, K). If there are several, the error lists them."""
-    if len(entries) > 1:
+    if len(entries := of_one_kind(entries)) > 1:
         choices = "; ".join(describe(*entry.place) for entry in entries)
         raise InputError(f"{entries[0].key.n}x{entries[0].key.k} has several answers; select one of: {choices}")
     return entries[0]

@@ -10,6 +10,7 @@ import msgspec
 import sqlalchemy as sa
 
 from gemmtune.db import rows, schema
+from gemmtune.db.orders import keeps_order
 from gemmtune.db.selectors import Selectors, describe
 from gemmtune.kernels.core.problem import Config, Device, Environment, FieldValue, Key
 from gemmtune.kernels.core.table import Entry, Row, aligned, rejoined
@@ -134,8 +135,12 @@ class Rules:
     def holds_off(self, row: Row, environment: Environment) -> bool:
         return any(isinstance(each.rule, Hold) and each.rule.bars(row, environment) for each in self)
 
+    def in_order_of(self, entry: Entry) -> "Rules":
+        """Less the pins that wait for a batch-invariant entry to have their order of summation again."""
+        return Rules([e for e in self if not isinstance(e.rule, Pin) or keeps_order(entry, e.rule.row.config)])
+
     def pinned(self, entry: Entry) -> Entry:
         """A later pin covers an earlier one."""
-        for pin in (each.rule for each in self if isinstance(each.rule, Pin)):
+        for pin in (each.rule for each in self.in_order_of(entry) if isinstance(each.rule, Pin)):
             entry = pin.over(entry)
         return entry

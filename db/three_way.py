@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 
 from gemmtune.db import races
+from gemmtune.db.orders import order_of
 from gemmtune.db.races import Result
 from gemmtune.kernels.core.buckets import MAX_M, bucket_above
 from gemmtune.kernels.core.table import Entry, Row, aligned, rejoined
@@ -23,6 +24,10 @@ def merge_rows(
     old: Entry, base: Entry | None, new: Entry, beats: Contest, is_barred: Contest, new_is_later: bool = True
 ) -> Entry:
     """An entry has one environment, the later of those that give it a row. Rows from the other lose their times."""
+    if order_of(old) != order_of(new):  # Such rows never mix, and speed is no reason to change every result.
+        is_asked_for = base is not None and order_of(base) == order_of(old)
+        is_undone = any(is_barred(old.row(row.m_min), row) for row in new.rows if row.timing)
+        return new if is_asked_for and not is_undone else old
     parts: list[tuple[Row, Entry]] = []
     for was, began, now in aligned(old.rows, base.rows if base else (), new.rows):
         assert was and now  # noqa: PT018  # An entry covers every M.

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gemmtune.db.orders import order_of
 from gemmtune.kernels.core.problem import Config
 from gemmtune.kernels.core.table import Entry, Row, Table
 from gemmtune.reports.history import baseline_ratios
@@ -35,11 +36,20 @@ class VersionChange:
 
 
 @dataclass(frozen=True)
+class OrderChange:
+    """Of a batch-invariant entry. An order is None if this release has none of that side's instances."""
+
+    old: str | None
+    new: str | None
+
+
+@dataclass(frozen=True)
 class EntryChange:
     entry: Entry  # the new one
     ranges: Sequence[RangeChange]
     versions: Sequence[VersionChange]
     edited: Sequence[str]  # instances on both sides whose source differs
+    order: OrderChange | None = None
 
     def __bool__(self) -> bool:
         return bool(self.ranges or self.versions or self.edited)
@@ -76,7 +86,8 @@ def compare_entries(old: Entry, new: Entry) -> EntryChange:
     # A table written by hand need not give sources.
     before, after = ({row.config.instance: row.source for row in each.rows if row.source} for each in (old, new))
     edited = [instance for instance, source in after.items() if before.get(instance, source) != source]
-    return EntryChange(new, list(_ranges(old, new)), versions, edited)
+    order = OrderChange(order_of(old), order_of(new))
+    return EntryChange(new, list(_ranges(old, new)), versions, edited, None if order.old == order.new else order)
 
 
 def shared_ranges(first: Entry, second: Entry) -> Iterator[tuple[Row, Config]]:

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Collection, Sequence
 
-from gemmtune.db.query import only_answer
+from gemmtune.db.query import of_one_kind, only_answer
 from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.ck import CkKey
@@ -32,6 +32,7 @@ _TAKEN = """
 
 def to_cpp(table: Table, namespace: str = DEFAULT_NAMESPACE) -> str:
     _check_namespace(namespace)
+    table = Table(of_one_kind(list(table)))
     _check_one_kind("op", {entry.key.op for entry in table})
     _check_one_kind("device", {entry.device.name for entry in table})
     entries = [only_answer(list(group)) for _, group in itertools.groupby(sorted(table, key=_shape), _shape)]

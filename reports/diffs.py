@@ -9,10 +9,11 @@ from pathlib import Path
 from gemmtune.db import decisions, query, store
 from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
 from gemmtune.db.decisions import Decision
+from gemmtune.db.orders import order_of
 from gemmtune.db.selectors import Selectors
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Device
-from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.reports import fields, history, wording
 from gemmtune.reports.changes import EntryChange, TableChange, compare_tables
 from gemmtune.reports.devices import Comparison, compare
@@ -115,7 +116,9 @@ def _device(table: Table, name: str) -> Device:
 def _fields(found: Diff) -> dict[str, object]:
     change = found.change
     changed = [
-        fields.of_place(*each.entry.place) | {"ranges": each.ranges, "versions": each.versions, "edited": each.edited}
+        fields.of_place(*each.entry.place)
+        | {"ranges": each.ranges, "versions": each.versions, "edited": each.edited}
+        | ({"order": each.order} if each.order else {})
         for each in change.changed
     ]
     added, removed = ([fields.of_place(*each.place) for each in entries] for entries in (change.added, change.removed))
@@ -127,20 +130,31 @@ def _paragraphs(found: Diff, style: Style) -> Iterator[str]:
     change = found.change
     counts = f"{len(change.changed)} changed, {len(change.added)} added, {len(change.removed)} removed"
     yield f"Shapes from {style.name(found.old)} to {style.name(found.new)}: {counts}, {change.unchanged} unchanged"
+    if reordered := sum(bool(each.order) for each in change.changed):
+        yield f"The order of summation changed for {wording.count(reordered, 'shape')}, which alters every result"
     for run in dict.fromkeys(each.run for each in found.held_back):
         yield f"{style.heading}Held back by run {run[:8]}, and shown here as if accepted"
         yield "\n".join(f"- {style.name(why)}" for each in found.held_back if each.run == run for why in each.reasons)
     for title, entries in (("Added", change.added), ("Removed", change.removed)):
         if entries:
             yield style.heading + title
-            yield "\n".join(f"- {style.place(*entry.place)}" for entry in entries)
+            yield "\n".join(f"- {style.place(*entry.place)}{_order_note(entry, style)}" for entry in entries)
     for each in change.changed:
         yield style.heading + style.place(*each.entry.place)
         yield from _entry_paragraphs(each, style)
 
 
+def _order_note(entry: Entry, style: Style) -> str:
+    """Without the entry the fallback's order serves, which may be another."""
+    return f", with the order of summation {style.name(order)}" if (order := order_of(entry)) else ""
+
+
 def _entry_paragraphs(change: EntryChange, style: Style) -> Iterator[str]:
     notes = [f"- {each.part}: {style.name(each.old)} -> {style.name(each.new)}" for each in change.versions]
+    if order := change.order:
+        notes.append(
+            f"- order of summation: {style.name(order.old or 'unknown')} -> {style.name(order.new or 'unknown')}"
+        )
     if change.edited:
         notes.append(f"- kernel source changed: {', '.join(map(style.name, change.edited))}")
     if notes:

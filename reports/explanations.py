@@ -58,6 +58,7 @@ def explain(db: Location, m: int, selectors: Selectors) -> Explanation:
     m, row = max(m, 1), entry.row(m)
     with Database(db).reading() as connection:
         log, rules = decisions.read(connection, decisions.about(*entry.place)), Rules.read(connection).on(*entry.place)
+        rules = rules.in_order_of(entry)
         origin = _origin(connection, log, entry, m)
         pin = next((each.rule for each in [rules.pin(m)] if each and isinstance(each.rule, Pin)), None)
         recorded = races.read(connection, (pin or entry).environment, entry.key)

@@ -83,13 +83,13 @@ class Dispatcher:
         )
         return next(usable, None) or orders.default_order(key, device)
 
-    def resolve(self, problem: Problem[Key], device: Device) -> Config:
-        return next(self.choices(problem, device)).config
+    def resolve(self, problem: Problem[Key], device: Device, in_order: str | None = None) -> Config:
+        return next(self.choices(problem, device, in_order)).config
 
-    def choices(self, problem: Problem[Key], device: Device) -> Iterator[Choice]:
-        """Each serves if none before it compiles."""
+    def choices(self, problem: Problem[Key], device: Device, in_order: str | None = None) -> Iterator[Choice]:
+        """Each serves if none before it compiles. `in_order` takes the place of the key's order of summation."""
         problem = Problem(key := self.served_key(problem.key), problem.m)
-        order = self.order(key, device)
+        order = in_order or self.order(key, device)
         for table, is_shipped in zip(self.tables, (False, True), strict=True):
             for entry in table.entries_for(key, device):
                 config = entry.row(problem.m).config

@@ -44,6 +44,8 @@ class Variant(NamedTuple):
 
 def to_cpp_library(table: Table) -> Mapping[str, bytes]:
     """Of the table's dense entries."""
+    if all(entry.key.batch_invariant for entry in table):
+        raise InputError("a C++ library has no batch-invariant mode, and these rows are for that; export ordinary ones")
     dense = [(entry.key, entry) for entry in table if isinstance(entry.key, DenseKey) and _is_plain(entry.key)]
     device = _only_device({entry.device for _, entry in dense})
     tuned = [Shape(key.n, key.k, _sizeless(key, key.n), _without_timings(entry.rows)) for key, entry in dense]

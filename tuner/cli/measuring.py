@@ -33,6 +33,10 @@ def tune(
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
     fields: options.Fields = None,
+    batch_invariant: options.BatchInvariant = False,
+    new_order: Annotated[
+        bool, Option("--new-order", help="Choose batch-invariant rows' order of summation afresh. Results may change.")
+    ] = False,
     sampler: Annotated[str, Option(help="How configs are picked: ranker (a learned model), tpe or random.")] = "ranker",
     trials: Annotated[int | None, Option(help="Configs to measure for each M. By default up to 64.")] = None,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Measure every candidate.")] = False,
@@ -63,9 +67,10 @@ def tune(
 
     op = operation(op, kernel)
     given = options.key_fields(dtype, group_size, zero_points, fields, op)
+    given |= {"batch_invariant": True} if batch_invariant else {}
     cells = Request(preset, shapes or (), sources or (), tp, not unfused, m, op, given).cells()
     strategy = Strategy(sampler, Strategy.budget(trials, exhaustive), family, storage=None if dry_run else storage)
-    tuning = TuneCommand(cells, strategy, time_budget, retry_failed, device or (), db, output, force)
+    tuning = TuneCommand(cells, strategy, time_budget, retry_failed, device or (), db, output, force, new_order)
     if dry_run:
         display.steps(tuning.dry_run(), as_json)
         return
@@ -132,6 +137,7 @@ def verify(
     """Check every row of a table file on this machine.
 
     Each must be the one that its M gets, give the right result, repeat it bit for bit, and work in a CUDA graph.
+    Batch-invariant rows must also give a token the same bits as each other.
     """
     from gemmtune.kernels.cuda import devices
     from gemmtune.tuner.measure import verification

@@ -67,7 +67,7 @@ class GuardedOutput:
         """`matrices` says which of the reference's each row is to be multiplied by, and `picks` which row it is."""
         picks = torch.randint(len(reference.rows), (m,), device=reference.rows.device) if picks is None else picks
         n = reference.products.shape[2]
-        self._reference, self._picks = reference, picks + matrices * len(reference.rows)
+        self._reference, self.picks = reference, picks + matrices * len(reference.rows)
         self.x = reference.rows.index_select(0, picks)[:, : reference.width]
         self._poison = math.nan if reference.dtype.is_floating_point else torch.iinfo(reference.dtype).min
         self._guarded = self.x.new_full((m * n + 2 * GUARD_VALUES,), self._poison, dtype=reference.dtype)
@@ -82,7 +82,7 @@ class GuardedOutput:
         rows = max(1, CHUNK_VALUES // self.out.shape[1])
         shares = [
             products.index_select(0, picks).sub_(out).div_(tolerances.index_select(0, picks)).abs_().max()
-            for picks, out in zip(self._picks.split(rows), self.out.split(rows), strict=True)
+            for picks, out in zip(self.picks.split(rows), self.out.split(rows), strict=True)
             if len(picks)
         ]
         guards = self._guarded.as_strided((2, GUARD_VALUES), (len(self._guarded) - GUARD_VALUES, 1))

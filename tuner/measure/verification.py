@@ -10,10 +10,11 @@ from gemmtune.kernels.core.keys.tunable import TunableKey
 from gemmtune.kernels.core.problem import Device, Key, Problem
 from gemmtune.kernels.core.table import Entry, Row, Table
 from gemmtune.kernels.cuda import devices
-from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch import catalog, orders
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.ops.tunable.declaration import DECLARATIONS
 from gemmtune.tuner.measure import workloads
+from gemmtune.tuner.measure.row_bits import RowBits
 from gemmtune.tuner.measure.worker import Verdict
 from gemmtune.tuner.measure.workload import Call, Case, Workload
 
@@ -31,21 +32,24 @@ def _has_code(key: Key) -> bool:
 def verify(table: Table, device: torch.device) -> Iterator[Verdict]:
     target = devices.describe(device)
     entries = served_entries(table, target)
-    dispatcher = Dispatcher(table)
     with catalog.compile_pool() as pool:
         for entry in entries:
             for config in {row.config for row in entry.rows if not catalog.why_not(row.config, entry.key, target)}:
                 pool.submit(catalog.instances(entry.key)[config.instance].compile, entry.key, target)
         for entry in entries:
             exact, random = (workloads.workload(entry.key, device, e) for e in (True, False))
+            dispatcher, bits = Dispatcher(table, batch_invariant=entry.key.batch_invariant), RowBits()
             for row in entry.rows:
-                yield Verdict(entry.key, row, _fault(dispatcher, row, target, exact, random))
+                if reason := orders.why_not(row.config, entry.key, target, orders.order_of(entry)):
+                    yield Verdict(entry.key, row, f"unreachable: {reason}")
+                else:
+                    yield Verdict(entry.key, row, _fault(dispatcher, row, target, exact, random, bits))
 
 
-def _fault(dispatcher: Dispatcher, row: Row, device: Device, exact: Workload, random: Workload) -> str | None:
+def _fault(
+    dispatcher: Dispatcher, row: Row, device: Device, exact: Workload, random: Workload, bits: RowBits
+) -> str | None:
     key = random.key
-    if reason := catalog.why_not(row.config, key, device):
-        return f"unreachable: {reason}"
     try:
         catalog.instances(key)[row.config.instance].compile(key, device)
     except CompileError as error:
@@ -61,8 +65,13 @@ def _fault(dispatcher: Dispatcher, row: Row, device: Device, exact: Workload, ra
                 return f"wrong result at M={m}"
         if not is_repeatable(case, case.served(dispatcher), random.weights):
             return f"equal calls give different bits at M={m}"
-        if random.weights.is_cuda and not _replays(dispatcher, random, m):
-            return f"wrong result from a CUDA graph at M={m}"
+        if key.batch_invariant and not bits.hold_at(m, random, dispatcher):
+            return f"at M={m} a row has other bits than it has elsewhere"
+        if random.weights.is_cuda:
+            if (case := _replayed(dispatcher, random, m)).error() > 1:
+                return f"wrong result from a CUDA graph at M={m}"
+            if key.batch_invariant and not bits.hold_in(case):
+                return f"at M={m} a row has other bits from a CUDA graph"
     return None
 
 
@@ -79,11 +88,11 @@ def is_repeatable(case: Case, call: Call, weights: torch.Tensor) -> bool:
     return True
 
 
-def _replays(dispatcher: Dispatcher, workload: Workload, m: int) -> bool:
+def _replayed(dispatcher: Dispatcher, workload: Workload, m: int) -> Case:
     case, graph, device = workload.case(m), torch.cuda.CUDAGraph(), workload.weights.device
     with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
         case.served(dispatcher)(workload.weights)
     for _ in range(2):
         case.wipe()
         graph.replay()
-    return case.error() <= 1
+    return case

@@ -10,6 +10,7 @@ from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.kernels.families.instance import ParameterSpace
 from gemmtune.tuner.search.space import Params, Space, instance_params
+from gemmtune.tuner.search.strategy import Strategy
 
 SAMPLE, MAX_DRAWS = 256, 20_000  # the valid configs to start with, and the combinations to try for them
 MAX_CHANGES = 6  # of one parameter, among a config's neighbours
@@ -74,6 +75,7 @@ class SampledSpace(Space):
             yield from ({**params, name: value} for value in values)
 
 
-def space_for(problem: Problem[Key], device: Device, family: str | None, is_denied: Callable[[Config], bool]) -> Space:
-    declared = catalog.parameter_space(problem.key, device)
-    return SampledSpace(problem, device, declared, is_denied) if declared else Space(problem, device, family, is_denied)
+def space_for(problem: Problem[Key], device: Device, strategy: Strategy, is_denied: Callable[[Config], bool]) -> Space:
+    if declared := catalog.parameter_space(problem.key, device):
+        return SampledSpace(problem, device, declared, is_denied)
+    return Space(problem, device, strategy.family, is_denied, strategy.order)

@@ -54,7 +54,7 @@ class Screening:
     ) -> None:
         self._worker, self._strategy, self._chance = worker, strategy, random.Random(strategy.seed)
         device = worker.environment.device
-        self.spaces = {problem: space_for(problem, device, strategy.family, is_denied) for problem in problems}
+        self.spaces = {problem: space_for(problem, device, strategy, is_denied) for problem in problems}
         if strategy.trials is None and isinstance(space := self.spaces[problems[0]], SampledSpace):
             count = math.prod(map(len, space.choices.values()))
             raise TuningError(f"{space.problem.key.op} has {count:,} combinations, too many to measure; use --trials")

@@ -26,8 +26,9 @@ class Space:
         device: Device,
         family: str | None = None,
         is_denied: Callable[[Config], bool] = lambda config: False,
+        in_order: str | None = None,
     ) -> None:
-        self.problem, self.device, self._is_denied = problem, device, is_denied
+        self.problem, self.device, self._is_denied, self._in_order = problem, device, is_denied, in_order
         self.footprints: dict[Config, Footprint | None] = {}  # It only grows, so a config keeps its place.
         self.untried: set[Config] = set()
         self._fill(family)
@@ -35,7 +36,7 @@ class Space:
             raise TuningError(f"every config that can run {problem} on {device.name} is denied; lift a rule")
 
     def _fill(self, family: str | None) -> None:
-        self._add(catalog.candidates(self.problem, self.device, family))
+        self._add(catalog.candidates(self.problem, self.device, family, self._in_order))
 
     def _add(self, footprints: Mapping[Config, Footprint | None]) -> None:
         new = {c: each for c, each in footprints.items() if c not in self.footprints and not self._is_denied(c)}

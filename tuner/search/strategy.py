@@ -19,6 +19,7 @@ class Strategy:
     family: str | None = None
     seed: int = 0
     storage: "str | BaseStorage | None" = None  # Optuna's, for the studies; by default they stay in memory
+    order: str | None = None  # of summation, which every config of a batch-invariant key must have
 
     @staticmethod
     def budget(trials: int | None, exhaustive: bool = False) -> int | Literal["auto"] | None:

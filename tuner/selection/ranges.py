@@ -9,7 +9,7 @@ from dataclasses import replace
 from gemmtune.kernels.core.buckets import bucket_below
 from gemmtune.kernels.core.problem import Config, Device, Key, Problem
 from gemmtune.kernels.core.table import Entry, Row, Timing
-from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch import catalog, orders
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.measure.worker import Worker
@@ -22,11 +22,11 @@ def make_row(key: Key, m_min: int, m_max: int | None, config: Config, timing: Ti
     return Row(m_min, m_max, config, catalog.source_hash(key, config), timing)
 
 
-def default_rows(key: Key, device: Device, defaults: Dispatcher) -> list[Row]:
+def default_rows(key: Key, device: Device, defaults: Dispatcher, in_order: str | None = None) -> list[Row]:
     """What serves each M of a key that the user has not tuned."""
     tops = sorted(defaults.breakpoints(key, device))
     return [
-        make_row(key, below + 1, top, defaults.resolve(Problem(key, below + 1), device))
+        make_row(key, below + 1, top, defaults.resolve(Problem(key, below + 1), device, in_order))
         for below, top in zip([0, *tops], [*tops, None], strict=True)
     ]
 
@@ -51,10 +51,13 @@ def _reach(key: Key, m: int, previous: Entry | None) -> int | None:
     """The last M for a winner at `m`. Past the key's buckets it is the best guess, up to the next chosen row."""
     if m < key.buckets[-1]:
         return m
-    for row in previous.rows if previous else ():
+    if previous is None:
+        return None
+    device, order = previous.device, orders.order_of(previous)
+    for row in previous.rows:
         if row.timing and row.timing.measured_m > m:
             return max(m, row.m_min - 1)
-        if previous and row.m_min > m and row.config not in fallbacks(Problem(key, row.m_min), previous.device)[:1]:
+        if row.m_min > m and row.config not in fallbacks(Problem(key, row.m_min), device, None, order)[:1]:
             return row.m_min - 1
     return None
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gemmtune.kernels.core.buckets import M_BUCKETS
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Entry
-from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch import catalog, orders
 from gemmtune.tuner.measure.worker import Worker
 from gemmtune.tuner.search.screening import Screening
 from gemmtune.tuner.search.strategy import Strategy
@@ -28,8 +28,8 @@ class Regret:
     loss: float  # 0.02 if `config` takes 2% longer than `best`
 
 
-def exhaustive_winner(problem: Problem[Key], worker: Worker) -> Config:
-    screening = Screening([problem], worker, Strategy(trials=None), None)
+def exhaustive_winner(problem: Problem[Key], worker: Worker, order: str | None = None) -> Config:
+    screening = Screening([problem], worker, Strategy(trials=None, order=order), None)
     for _ in screening.run():
         pass
     return Race(worker, problem, screening.fastest(problem, FINALISTS), REPEATS // 2).fastest()
@@ -63,7 +63,7 @@ def table_regrets(entries: Sequence[Entry], count: int, worker: Worker, seed: in
     for entry, problem in untuned_problems(entries, count, seed):
         config = entry.row(problem.m).config
         if not catalog.why_not(config, entry.key, worker.environment.device):
-            yield from regrets(problem, [config], exhaustive_winner(problem, worker), worker)
+            yield from regrets(problem, [config], exhaustive_winner(problem, worker, orders.order_of(entry)), worker)
 
 
 def mean_and_worst(regrets: Sequence[Regret]) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gemmtune.kernels.core.buckets import bucket_below
 from gemmtune.kernels.core.problem import Key, Problem
@@ -27,6 +27,7 @@ class Task:
     key: Key
     ms: Sequence[int]
     weight: float
+    cells: Sequence[Cell] = field(default=(), compare=False)  # all that are wanted of the key, in any tier
 
     @property
     def problems(self) -> list[Problem[Key]]:
@@ -69,22 +70,27 @@ def joined(repeated: Iterable[Cell]) -> list[Cell]:
 def tiers(wanted: Sequence[Cell], has_budget: bool) -> list[list[Task]]:
     """Under a budget: captured calls, then the cells where most of the time goes, then the rest."""
     if not has_budget:
-        return [_tasks(wanted)]
+        return [_tasks(wanted, wanted)]
     eager = sorted((cell for cell in wanted if not cell.captured), key=lambda cell: -cell.weight)
     limit = HOT_SHARE * sum(cell.weight for cell in eager)
     heavier = itertools.accumulate((cell.weight for cell in eager), initial=0.0)
     cold = {cell for cell, before in zip(eager, heavier, strict=False) if cell.counted and before >= limit}
     groups = [cell for cell in wanted if cell.captured], [cell for cell in eager if cell not in cold], cold
-    return [_tasks(group) for group in groups if group]
+    return [_tasks(group, wanted) for group in groups if group]
 
 
-def _tasks(wanted: Iterable[Cell]) -> list[Task]:
+def _tasks(tier: Iterable[Cell], wanted: Iterable[Cell]) -> list[Task]:
     """One for each key, the most used first."""
-    by_key: dict[Key, list[Cell]] = collections.defaultdict(list)
-    for cell in wanted:
-        by_key[cell.problem.key].append(cell)
+    every = _by_key(wanted)
     tasks = (
-        Task(key, sorted({cell.problem.m for cell in own}), sum(cell.weight for cell in own))
-        for key, own in by_key.items()
+        Task(key, sorted({cell.problem.m for cell in own}), sum(cell.weight for cell in own), every[key])
+        for key, own in _by_key(tier).items()
     )
     return sorted(tasks, key=lambda task: -task.weight)
+
+
+def _by_key(cells: Iterable[Cell]) -> dict[Key, list[Cell]]:
+    found: dict[Key, list[Cell]] = collections.defaultdict(list)
+    for cell in cells:
+        found[cell.problem.key].append(cell)
+    return found

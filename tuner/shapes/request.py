@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from gemmtune.kernels.core.errors import InputError
@@ -54,12 +54,16 @@ class Request:
         from gemmtune.tuner.shapes import loaded
 
         others = {"preset": self.preset, "sources": self.sources or None, "op": None if self.op == "int4" else self.op}
-        if given := [name for name, value in (others | dict(self.fields)).items() if value is not None]:
+        is_invariant = (fields := dict(self.fields)).pop("batch_invariant", False)
+        if given := [name for name, value in (others | fields).items() if value is not None]:
             raise InputError(f"a model's layers say what to tune; leave out {given[0]}")
         tokens = [] if self.m is None else parse_ms(self.m)
+        shapes = loaded.read(model)
         return [
             cell
-            for shape in loaded.read(model)
+            for shape in (
+                [replace(each, key=each.key.as_batch_invariant()) for each in shapes] if is_invariant else shapes
+            )
             for cell in plan.cells([shape], [m * (shape.top_k or 1) for m in tokens] or None)
         ]
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gemmtune.kernels.core.errors import TuningError
+from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Entry, Row
-from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch import catalog, orders
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.measure.worker import Worker
@@ -19,7 +19,9 @@ from gemmtune.tuner.search.screening import Screening
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import competing_families
 from gemmtune.tuner.selection import ranges
+from gemmtune.tuner.selection.order_choice import OrderChoice
 from gemmtune.tuner.selection.race import Finalists, Winner
+from gemmtune.tuner.shapes.plan import Cell
 from gemmtune.tuner.tuning.freshness import why_stale
 from gemmtune.tuner.tuning.key_races import KeyRaces
 
@@ -39,9 +41,33 @@ class KeyTuner:
     def compile_ahead(self, problems: Sequence[Problem[Key]]) -> None:
         """Needs no ranker, so that the worker is busy while one trains."""
         with contextlib.suppress(TuningError):  # `tune` will meet it again.
-            for each in problems:
+            for each in (each for each in problems if not each.key.batch_invariant):  # Their order comes first.
                 guesses = fallbacks(each, self.worker.environment.device, self.strategy.family)
                 self.worker.prepare(each.key, guesses, each.m)
+
+    def in_order(self, key: Key, cells: Sequence[Cell], previous: Entry | None, is_new: bool = False) -> "KeyTuner":
+        """The tuner for this key. A batch-invariant one keeps the order of summation of `previous`, unless `is_new`."""
+        if not key.batch_invariant:
+            return self
+        device, family, order = (
+            self.worker.environment.device,
+            self.strategy.family,
+            previous and orders.order_of(previous),
+        )
+        if previous is None or is_new:
+
+            def is_barred(config: Config) -> bool:
+                return self.is_denied(key, config) or self.has_failed(key, config)
+
+            try:
+                choice = OrderChoice(key, self.worker, self.ranker or Ranker([]), family, is_barred)
+                order = choice.best(cells, serving=order or self.defaults.order(key, device))
+            except InputError as error:  # The run's other keys go on.
+                raise TuningError(str(error)) from None
+        elif not (order and catalog.competitors(key, device, family, order)):
+            cause = f"no {family or 'present'} instance sums {key} in the order of its rows"
+            raise TuningError(f"{cause}; `gemmtune tune --new-order` chooses another, which changes every result")
+        return replace(self, strategy=replace(self.strategy, order=order))
 
     def tune(
         self,
@@ -53,6 +79,7 @@ class KeyTuner:
     ) -> Entry:
         """Whatever `ms` and `seconds` leave out keeps its previous row, or else gets the default."""
         start, problems = time.monotonic(), [Problem(key, m) for m in ms]
+        previous = previous if previous and orders.order_of(previous) == self.strategy.order else None
         is_denied = functools.partial(self.is_denied, key)
         screening = Screening(problems, self.worker, self.strategy, self.ranker, is_denied)
         for count, _ in enumerate(screening.run(), 1):
@@ -71,7 +98,7 @@ class KeyTuner:
                 break
 
         tuned = ranges.winners_rows(key, winners, None if races.forecast else self.worker, previous)
-        defaults = ranges.default_rows(key, self.worker.environment.device, self.defaults)
+        defaults = ranges.default_rows(key, self.worker.environment.device, self.defaults, self.strategy.order)
         kept = self._kept_rows(previous, previous.rows) if previous else []
         if isinstance(default := catalog.kernels(key).default, Config) and not screening.has_footprints:
             # One config for every shape and M is a worse guess than the nearest winner.
@@ -81,13 +108,14 @@ class KeyTuner:
         return Entry(self.worker.environment, key, ranges.overlay(rows, self._stand_ins(key, rows)))
 
     def _finalists(self, problem: Problem[Key], challengers: Sequence[Config], previous: Entry | None) -> Finalists:
-        device, key = self.worker.environment.device, problem.key
-        allowed = (each for each in fallbacks(problem, device, self.strategy.family) if not self.is_denied(key, each))
-        default = self.defaults.resolve(problem, device)
+        device, key, order = self.worker.environment.device, problem.key, self.strategy.order
+        guesses = fallbacks(problem, device, self.strategy.family, order)
+        allowed = (each for each in guesses if not self.is_denied(key, each))
+        default = self.defaults.resolve(problem, device, order)
         is_rival = catalog.instances(key)[default.instance].family in competing_families(key, device, self.strategy)
         rivals = [*challengers, default] if is_rival and not self.is_denied(key, default) else challengers
         finalists = Finalists(rivals, next(allowed, None))
-        if previous is None or catalog.why_not((row := previous.row(problem.m)).config, key, device):
+        if previous is None or orders.why_not((row := previous.row(problem.m)).config, key, device, order):
             return finalists
         return replace(
             finalists, incumbent=row.config, is_stale=bool(why_stale(previous, row, self.worker.environment))
@@ -96,7 +124,7 @@ class KeyTuner:
     def _kept_rows(self, previous: Entry, rows: Sequence[Row]) -> list[Row]:
         """A stale row keeps its config, still the best guess, and loses its times."""
         key, device = previous.key, self.worker.environment.device
-        runnable = (row for row in rows if not catalog.why_not(row.config, key, device))
+        runnable = (row for row in rows if not orders.why_not(row.config, key, device, self.strategy.order))
         return [
             row
             if not why_stale(previous, row, self.worker.environment)

@@ -15,7 +15,7 @@ from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.kernels.core.keys.registry import make_key
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Entry, Row, Table, Timing
-from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch import catalog, orders
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.measure.worker import Worker
@@ -44,8 +44,10 @@ def pin(db: Location, selectors: Selectors, span: str, config: Config, reason: s
         default = Entry(environment, key, ranges.default_rows(key, environment.device, Dispatcher(Table())))
         try:
             chosen = store.basis(run.database, environment, key).entry or default
+            if why := orders.why_not(config, key, environment.device, orders.order_of(chosen)):
+                raise InputError(f"{config} would change the results of {key}: {why}; pin a config of that order")
             rule = Pin(key.op, key.identity, environment, _timed(row, chosen, worker), reason=reason)
-            _verify(rule, default, worker)
+            _verify(rule, chosen if key.batch_invariant else default, worker)
         except TuningError as error:
             raise TuningError(f"nothing is pinned: {error}") from None
         finally:
@@ -86,7 +88,10 @@ def _timed(row: Row, chosen: Entry, worker: Worker) -> Row:
     key, device = chosen.key, worker.environment.device
     top = row.m_max or max(key.buckets[-1], bucket_above(row.m_min))
     for m in [*(m for m in ALL_BUCKETS if row.m_min <= m < top), top]:
-        rivals = [chosen.row(m).config, fallback := fallbacks(Problem(key, m), device)[0]]
+        rivals = [
+            chosen.row(m).config,
+            fallback := fallbacks(Problem(key, m), device, None, orders.order_of(chosen))[0],
+        ]
         race = Race(
             worker, Problem(key, m), [row.config, *(each for each in rivals if not catalog.why_not(each, key, device))]
         )
@@ -98,7 +103,8 @@ def _timed(row: Row, chosen: Entry, worker: Worker) -> Row:
     return replace(row, timing=Timing(top, *(round(us, 2) for us in times)))
 
 
-def _verify(rule: Pin, default: Entry, worker: Worker) -> None:
-    for verdict in worker.verify(rule.over(default)):
-        if verdict.fault and rule.row.covers(verdict.row.m_min):
+def _verify(rule: Pin, beneath: Entry, worker: Worker) -> None:
+    """Where a pin alters a batch-invariant key's bits, the fault may show in the row after it."""
+    for verdict in worker.verify(rule.over(beneath)):
+        if verdict.fault and (rule.row.covers(verdict.row.m_min) or beneath.key.batch_invariant):
             raise TuningError(f"{verdict.key} {verdict.row}: {verdict.fault}")

@@ -47,6 +47,8 @@ def tune(
     progress: bool = False,
     force: bool = False,
     storage: "str | BaseStorage | None" = None,
+    batch_invariant: bool | None = None,
+    new_order: bool = False,
     **fields: Any,
 ) -> list[Entry]:
     """Tunes (N, K) shapes or a model's packed layers into `db`, and exports all that it then holds to `output`.
@@ -56,6 +58,7 @@ def tune(
     in force for each key and kind of device.
     """
     op = operation(op, kernel)
+    fields |= {} if batch_invariant is None else {"batch_invariant": batch_invariant}
     named = shapes if isinstance(shapes, torch.nn.Module) else _shapes(shapes)
     request = Request(preset, named, _listed(sources), _numbers("tp", tp), fused, _numbers("M", m), op, fields)
     budget = Strategy.budget(None if trials is None else whole("trials", trials), exhaustive)
@@ -63,9 +66,8 @@ def tune(
     places = _listed(device) or request.devices()
     devices = [each if isinstance(each, str | torch.device) else f"cuda:{each}" for each in places]
     path = None if output is None else Path(output)
-    outcome = TuneCommand(request.cells(), strategy, time_budget, retry_failed, devices, db, path, force).execute(
-        progress
-    )
+    command = TuneCommand(request.cells(), strategy, time_budget, retry_failed, devices, db, path, force, new_order)
+    outcome = command.execute(progress)
     if outcome.errors:
         raise TuningError("; ".join(outcome.errors))
     return outcome.entries

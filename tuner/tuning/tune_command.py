@@ -21,7 +21,7 @@ from gemmtune.kernels.core.buckets import bucket_above
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Environment, Key, Problem
 from gemmtune.kernels.core.table import Entry, Table
-from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch import catalog, orders
 from gemmtune.reports import outputs
 from gemmtune.reports.exporters import export, format_of
 from gemmtune.tuner.measure.samples import try_declarations
@@ -55,6 +55,7 @@ class TuneCommand:
     db: Location
     output: Path | None
     force: bool = False
+    new_order: bool = False  # of summation, for the batch-invariant keys
 
     def dry_run(self) -> list[Step]:
         environments, database = dict.fromkeys(link.environment for link in self._links()), existing(self.db)
@@ -72,6 +73,9 @@ class TuneCommand:
             skipped = [step for each in work for step in work[each].steps(each.device) if step.action == "skip"]
             for step in skipped:
                 warnings.warn(str(step), stacklevel=1)
+            if self.new_order:  # An interrupted command has chosen it for the keys that it skips.
+                tuning.new_orders |= {(cell.problem.key, each.device) for each in work for cell in work[each].wanted}
+                tuning.new_orders -= {(step.key, step.device) for step in skipped}
             tiers = {environment: own.tiers for environment, own in work.items()}
             workers = tuning.execute(worker_pools, tiers, self.retry_failed, progress)
         run.finish(request)
@@ -94,12 +98,17 @@ class TuneCommand:
         """Refuses any mistake first."""
         if self.time_budget is not None and not self.time_budget > 0:
             raise InputError(f"the time budget must be more than 0 seconds, not {self.time_budget}")
+        invariant = {cell.problem.key for cell in self.cells if cell.problem.key.batch_invariant}
+        if self.new_order and not invariant:
+            raise InputError("only batch-invariant rows have an order of summation to renew; add --batch-invariant")
         path = self.output and outputs.checked_output(self.output, self.db)
         links = pool.local_links(self.devices)
         try_declarations([cell.problem for cell in self.cells], self.devices)
         devices = {link.environment.device for link in links}
         for device in devices:
             catalog.competitors(self.cells[0].problem.key, device, self.strategy.family)  # Refuses an unknown family.
+            for key in invariant:
+                orders.available(key, device, self.strategy.family)  # Refuses a key that has none.
         if path and not self.force:
             buckets = {
                 (cell.problem.key, m) for cell in self.cells for m in (outputs.ANY_M, bucket_above(cell.problem.m))
@@ -107,6 +116,8 @@ class TuneCommand:
             in_force = store.accepted_table(database) if (database := existing(self.db)) else Table()
 
             def will_tune(entry: Entry, m: int) -> bool:
+                if entry.key.batch_invariant and not self.new_order:  # Only the file knows its order.
+                    return False
                 return entry.device in devices and (entry.key, m and bucket_above(m)) in buckets
 
             outputs.check_nothing_lost(path, in_force, database, will_tune)
@@ -114,7 +125,7 @@ class TuneCommand:
 
     def _request(self) -> str:
         problems = sorted(str(cell.problem) for cell in self.cells)
-        search = self.strategy.trials, self.strategy.family, self.retry_failed
+        search = self.strategy.trials, self.strategy.family, self.retry_failed, *["new order"] * self.new_order
         sampler = self.strategy.sampler if isinstance(self.strategy.sampler, str) else type(self.strategy.sampler)
         return hashlib.sha256(repr((problems, search, sampler, list(map(str, self.devices)))).encode()).hexdigest()
 

@@ -43,6 +43,7 @@ class TuningRun:
     accepts: bool  # whether a finished key is put in force at once, or left pending for a gate
     deadline: float = math.inf  # on the monotonic clock
     resumed: Sequence[str] = ()  # the runs that were killed at the same work
+    new_orders: set[Place] = field(default_factory=set)  # whose order of summation is yet to be chosen afresh
     held_back: dict[Place, list[Regression]] = field(default_factory=dict, init=False)
     entries: dict[tuple[Environment, Key], Entry] = field(default_factory=dict, init=False)
     errors: list[str] = field(default_factory=list, init=False)
@@ -127,7 +128,8 @@ class TuningRun:
             tuner = KeyTuner(worker, self.strategy, ranker, Dispatcher(Table()), worker.has_failed, worker.is_denied)
             basis = store.basis(database, environment, key, or_pending=not self.accepts)
             try:
-                entry = tuner.tune(key, task.ms, basis.entry, seconds, report)
+                tuner = tuner.in_order(key, task.cells, basis.entry, (key, environment.device) in self.new_orders)
+                entry = tuner.tune(key, task.ms, basis.entry, seconds - (time.monotonic() - start), report)
                 is_gated = self.accepts and basis.entry and _is_stale(basis.entry, environment)
                 slowdowns = regressions(entry, worker, database) if is_gated else []
                 if self.accepts and len(task.ms) <= FEW_MS:
@@ -142,6 +144,7 @@ class TuningRun:
             elif self.accepts:
                 self.run.accept(selection)
             self.entries[environment, key] = entry
+            self.new_orders.discard(entry.place)
             spent = f"{wording.count(len(task.ms), 'value')} of M in {time.monotonic() - start:.1f} s"
             self._progress.log(f"tuned {describe(*entry.place)}: {spent}")
         report(1)
