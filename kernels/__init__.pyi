@@ -3,6 +3,9 @@ from .dispatch.dispatcher import load_table as load_table
 from .dispatch.dispatcher import set_batch_invariant as set_batch_invariant
 from .dispatch.warmup import warmup as warmup
 from .engines.transformers.pretrained import from_pretrained as from_pretrained
+from .formats.fp4.packing import Fp4Weight as Fp4Weight
+from .formats.fp4.packing import pack_fp4 as pack_fp4
+from .formats.fp4.packing import quantize_fp4 as quantize_fp4
 from .formats.int4.packing import Int4Weight as Int4Weight
 from .formats.int4.packing import pack_int4 as pack_int4
 from .formats.int4.packing import quantize_int4 as quantize_int4
@@ -13,6 +16,7 @@ from .models.linear import Int4Linear as Int4Linear
 from .models.loading import load_checkpoint as load_checkpoint
 from .models.swap import swap_linears as swap_linears
 from .ops.batched.gemm import batched_gemm as batched_gemm
+from .ops.dense.gemm import fp4_gemm as fp4_gemm
 from .ops.dense.gemm import int4_gemm as int4_gemm
 from .ops.dense.gemm import int8_gemm as int8_gemm
 from .ops.grouped.gemm import grouped_gemm as grouped_gemm

@@ -22,6 +22,8 @@ class CudaType(NamedTuple):
 class ScaleType(NamedTuple):
     torch_name: str | None  # None for the activations' dtype
     bits: int
+    # For scales that are factors of a float32 scale for each row: the stored bytes to those factors, in float64.
+    decode: Callable[["Tensor"], "Tensor"] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,3 +38,7 @@ class WeightFormat:
     group_sizes: tuple[int, ...] = GROUP_SIZES
     scale_type: ScaleType = ScaleType(None, 16)  # noqa: RUF009  # It is immutable.
     has_zero_points: bool = False
+
+    @property
+    def has_row_scales(self) -> bool:
+        return self.scale_type.decode is not None

@@ -55,7 +55,8 @@ class WeightTile(NamedTuple):
 
     @classmethod
     def packed(cls, key: DenseKey) -> "WeightTile":
-        return cls(TILE_K, key.tile_bytes, TILE_K * 2, registers=3 * key.tile_groups * (1 + key.zero_points) - 3)
+        scales = key.tile_groups // 2 + 2 if key.format.has_row_scales else 3 * key.tile_groups * (1 + key.zero_points)
+        return cls(TILE_K, key.tile_bytes, TILE_K * 2, registers=scales - 3)
 
 
 class MainLoop(NamedTuple):

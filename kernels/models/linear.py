@@ -78,7 +78,7 @@ class Int4Linear(PackedLinear):
         dtype: torch.dtype = torch.float16,
     ) -> None:
         key = Int4Key(out_features, in_features, dtype_name(dtype, "dtype"), group_size, zero_points)
-        data = torch.zeros(key.n_tiles, key.k_tiles, key.tile_bytes, dtype=torch.uint8, device=device)
+        data = torch.zeros(key.packed_shape, dtype=torch.uint8, device=device)
         w = Int4Weight(data, key.n, key.k, dtype, group_size, zero_points)
         super().__init__(w, None, data.new_zeros(key.n, dtype=dtype) if bias else None)
 

@@ -26,8 +26,12 @@ from tests.samples import GEMMS, assert_product, random_weights
 WIDEST = {
     "int4": {"group_size": 32, "zero_points": True},
     "int8": {"group_size": 32},
+    "mxfp4": {},
+    "nvfp4": {},
     "grouped": {"group_size": 32, "zero_points": True, "experts": 70},
     "grouped-int8": {"group_size": 32, "bits": 8, "experts": 70},
+    "grouped-mxfp4": {"weights": "mxfp4", "experts": 70},
+    "grouped-nvfp4": {"weights": "nvfp4", "experts": 70},
     "grouped-plain": {"bits": 16, "experts": 70},
     "batched": {},
     "int4x4": {},
@@ -48,6 +52,8 @@ def draw(op, instance, seed, size=3):
     """`size` is the most blocks along M and N. Even seeds give stacked experts, and odd ones a list of groups."""
     chance = random.Random(f"{op} {instance.name} {seed}")
     dtype, group, zero_points = chance.choice(DTYPES), chance.choice(GROUP_SIZES), chance.random() < 0.5
+    weights = WIDEST[op].get("weights", "")
+    group = widest_key(op).group_size if op.endswith("fp4") else group
     block_m, block_n, block_k = (instance.params.get(f"block_{side}", 64) for side in "mnk")
     unit = 1 if op in ("grouped-plain", "batched") else 2 if op == "int4x4" else abs(group)
 
@@ -59,9 +65,9 @@ def draw(op, instance, seed, size=3):
         fields = dtype, group, zero_points and op == "grouped", widest_key(op).bits
         shapes = [shape() for _ in range(chance.randint(1, 4))]
         if seed % 2:
-            key = GroupedKey(*largest_sizes(shapes), *fields, groups=format_groups(shapes))
+            key = GroupedKey(*largest_sizes(shapes), *fields, groups=format_groups(shapes), weights=weights)
         else:
-            key = GroupedKey(*shapes[0], *fields, experts=chance.choice([1, 3, 8, 30, 31, 70]))
+            key = GroupedKey(*shapes[0], *fields, experts=chance.choice([1, 3, 8, 30, 31, 70]), weights=weights)
     elif op == "batched":
         key = BatchedKey(*shape(), dtype, chance.randint(1, 4), bool(seed & 1), bool(seed & 2))
     else:

@@ -1,5 +1,6 @@
 """What identifies a problem with packed weights, and their sizes."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,6 +10,7 @@ from gemmtune.kernels.core.weight_format import GROUP_SIZES, WeightFormat
 from gemmtune.kernels.core.weight_format import PER_CHANNEL as PER_CHANNEL
 
 TILE_N, TILE_K = 64, 128
+ROW_SCALE_BYTES = TILE_N * 4
 
 
 def largest_group_in(size: int, group_sizes: tuple[int, ...] = GROUP_SIZES) -> int:
@@ -76,5 +78,12 @@ class DenseKey(Key):
     def tile_bytes(self) -> int:
         return int(self.scale_span.stop) + self.tile_groups * TILE_N * self.zero_points
 
+    @property
+    def packed_shape(self) -> tuple[int, int, int]:
+        """Row scales follow a row of tiles, which then has no axis for K."""
+        if self.format.has_row_scales:
+            return self.n_tiles, 1, self.k_tiles * self.tile_bytes + ROW_SCALE_BYTES
+        return self.n_tiles, self.k_tiles, self.tile_bytes
+
     def weight_bytes(self) -> int:
-        return self.n_tiles * self.k_tiles * self.tile_bytes
+        return math.prod(self.packed_shape)

@@ -31,8 +31,10 @@ class GroupedKey(Key):
         super().__post_init__()
         check_dtype(self.dtype)
         if self.weights:
-            bits = registry.format_key_type(self.weights).format.bits
-            self._settle(bits=bits, weights="" if self.weights == f"int{bits}" else self.weights)
+            format = registry.format_key_type(self.weights).format
+            self._settle(bits=format.bits, weights="" if self.weights == f"int{format.bits}" else self.weights)
+            if len(format.group_sizes) == 1 and self.group_size == GroupedKey.group_size:
+                self._settle(group_size=format.group_sizes[0])
         elif self.bits not in (4, 8, 16):
             raise InputError(f"grouped weights must have 4, 8 or 16 bits, not {self.bits}")
         if self.groups:

@@ -60,6 +60,19 @@ DEVICE u32 mask_and_flip(u32 bits, u32 mask, u32 flip) {
   asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(v) : "r"(bits), "r"(mask), "r"(flip));
   return v;
 }
+// The bits of `set` where the mask has ones, and those of `clear` elsewhere.
+DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) {
+  u32 v;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(v) : "r"(set), "r"(mask), "r"(clear));
+  return v;
+}
+DEVICE u32 rotate_left(u32 bits, int by) { return by ? __funnelshift_l(bits, bits, by) : bits; }
+// Within one unit in the last place, for normal values whose reciprocals are normal.
+DEVICE float reciprocal(float x) {
+  float v;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(v) : "f"(x));
+  return v;
+}
 
 // A pair is two 16-bit floats of the activations' type in one register, the first in the low half.
 #if BF16
@@ -79,6 +92,19 @@ DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {
 // Both go through fma, the only bf16 arithmetic that sm_80 has.
 DEVICE u32 pair_add(u32 a, u32 b) { return pair_fma(a, PAIR_ONE, b); }
 DEVICE u32 pair_multiply(u32 a, u32 b) { return pair_fma(a, b, PAIR_SIGNS); }
+DEVICE u32 pair_max(u32 a, u32 b) {
+  u32 v;
+  asm("max." PTX_HALF "x2 %0, %1, %2;" : "=r"(v) : "r"(a), "r"(b));
+  return v;
+}
+// Times one half of `b`. Written so, the choice of half costs no instruction.
+DEVICE u32 pair_multiply_by_half(u32 a, u32 b, int half) {
+  u16 halves[2];
+  u32 twice;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(b));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(halves[half]));
+  return pair_multiply(a, twice);
+}
 DEVICE u32 repeat_first(u32 pair) { return __byte_perm(pair, 0, 0x1010); }
 DEVICE u32 repeat_second(u32 pair) { return __byte_perm(pair, 0, 0x3232); }
 DEVICE u32 round_to_pair(float first, float second) {

@@ -5,6 +5,7 @@
 //
 // The operation names four types in components.cuh: Decoder, Mma, Epilogue and ProblemVisitor.
 #include "components.cuh"
+#include "row_scales.cuh"
 #include "shared_tile.cuh"
 #include "stream_k.cuh"
 
@@ -81,6 +82,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
     const int column = work.column + warp / 4 * N_FRAGMENTS * TILE_N + warp % 4 * 16;
     Accumulator sums;
     sums.start(out, work.token, column, work.first == 0);
+    const RowScales row_scales(sums, w, work, column);
 #pragma unroll 1
     for (int step = work.first; step < work.last; step++, reading.advance()) {
       wait_copies<STAGES - 2>();
@@ -88,6 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
       fill(step + STAGES - 1);
       multiply(sums, reading, warp);
     }
+    row_scales.apply(sums);
     if (work.split_tile < 0 || PartialSums(args.scratch, args.scheduler, work.split_tile, warp).complete(sums))
       sums.store(out, work.token, column);
   });

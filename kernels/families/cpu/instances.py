@@ -29,7 +29,7 @@ class PackedReader:
 
     def __call__(self, n: slice, k: slice) -> torch.Tensor:
         rows, columns = slice(n.start // TILE_N, ceil_div(n.stop, TILE_N)), slice(k.start // TILE_K, k.stop // TILE_K)
-        return dequantize_tiles(self.tiles[rows, columns], self.key)
+        return dequantize_tiles(self.tiles[rows], self.key, columns)
 
 
 class Multiply(Protocol):

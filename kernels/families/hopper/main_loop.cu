@@ -7,6 +7,7 @@
 // The operation names four types in components.cuh: Decoder, Mma, Epilogue and ProblemVisitor.
 #include "cluster_k.cuh"
 #include "components.cuh"
+#include "row_scales.cuh"
 #include "serial_k.cuh"
 #include "stream_k.cuh"
 
@@ -114,13 +115,15 @@ DEVICE void consume(const Arguments& args, Pipeline pipeline, int warp) {
   const int slice = warp / SLICE_WARPS, member = warp % SLICE_WARPS;
   pipeline.advance(slice);
   args.for_each(pipeline.storage(),
-                [&](const WorkTile& work, const Activations& x, const Weights&, const Epilogue& out) {
+                [&](const WorkTile& work, const Activations& x, const Weights& w, const Epilogue& out) {
                   const int column = work.column + member / 4 * N_FRAGMENTS * TILE_N + member % 4 * 16;
                   const auto sum = [&](Accumulator& into, const WorkTile& part) {
                     into.start(out, work.token, column, part.first + slice == 0);
+                    const RowScales row_scales(into, w, part, column);
                     const int steps = part.last - part.first - slice;
                     if (!SEVERAL_PROBLEMS || steps > 0)
                       multiply(into, pipeline, steps, member);  // One of several may have none.
+                    row_scales.apply(into);
                   };
                   Accumulator sums;
 #if SERIAL

@@ -24,8 +24,8 @@ def pack(
     format: str, q: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, dtype: torch.dtype | None = None
 ) -> tuple[torch.Tensor, DenseKey]:
     """What `PackedWeight.of` takes. `dtype` is the activations', and by default that of the scales."""
-    _require_matrix(q, "q")
-    _require_matrix(scales, "scales")
+    require_matrix(q, "q")
+    require_matrix(scales, "scales")
     if zeros is not None:
         require_values(zeros, "zeros")
     (n, k), groups = q.shape[-2:], scales.shape[-1]
@@ -43,16 +43,16 @@ def pack(
         if tensor is not None and name != "scales" and not holds_integers(tensor, 0, key.largest_code):
             raise InputError(f"{name} must hold integers from 0 to {key.largest_code}")
     _require_finite_weights(scales, key)
-    return _in_slices(q, key, lambda at: pack_tiles(q[at], scales[at], None if zeros is None else zeros[at], key)), key
+    return in_slices(q, key, lambda at: pack_tiles(q[at], scales[at], None if zeros is None else zeros[at], key)), key
 
 
 def quantize(format: str, weight: torch.Tensor, group_size: int, zero_points: bool) -> tuple[torch.Tensor, DenseKey]:
     """Rounds to nearest, for a format whose codes are consecutive integers."""
-    _require_matrix(weight, "weight")
+    require_matrix(weight, "weight")
     dtype_name(weight.dtype, "weight")
     n, k = weight.shape[-2:]
     key = packed_key(format, n, k, weight.dtype, group_size, zero_points)
-    return _in_slices(weight, key, lambda at: _round_to_nearest(weight[at], key)), key
+    return in_slices(weight, key, lambda at: _round_to_nearest(weight[at], key)), key
 
 
 def convert_scales(w: W, dtype: torch.dtype) -> W:
@@ -60,6 +60,8 @@ def convert_scales(w: W, dtype: torch.dtype) -> W:
     if dtype == w.dtype:
         return w
     key = replace(w.key, dtype=dtype_name(dtype, "dtype"))
+    if key.format.has_row_scales:  # No kernel forms such a weight in 16 bits, so none can overflow.
+        return replace(w, dtype=dtype)
     scales = w.data[..., key.scale_span].view(scale_dtype(w.key)).to(scale_dtype(key))
     if not scales.is_meta:
         _require_finite_weights(scales, key)
@@ -68,11 +70,11 @@ def convert_scales(w: W, dtype: torch.dtype) -> W:
     return replace(w, data=data, dtype=dtype)
 
 
-def _in_slices(source: torch.Tensor, key: DenseKey, tiles_of: Callable[[Index], torch.Tensor]) -> torch.Tensor:
+def in_slices(source: torch.Tensor, key: DenseKey, tiles_of: Callable[[Index], torch.Tensor]) -> torch.Tensor:
     """Packs a few rows of tiles at a time, of one expert at a time."""
     experts = source.shape[:-2]
-    data = source.new_empty(*experts, key.n_tiles, key.k_tiles, key.tile_bytes, dtype=torch.uint8)
-    step = max(1, max(source.numel() // SLICES, MIN_SLICE_VALUES) // (TILE_N * key.k))
+    data = source.new_empty(*experts, *key.packed_shape, dtype=torch.uint8)
+    step = max(1, max(source.shape[:-1].numel() * key.k // SLICES, MIN_SLICE_VALUES) // (TILE_N * key.k))
     for *expert, first in itertools.product(*map(range, experts), range(0, key.n_tiles, step)):
         rows = slice(first * TILE_N, (first + step) * TILE_N)
         data[tuple(expert)][first : first + step] = tiles_of((*expert, rows))
@@ -105,7 +107,7 @@ def _require_finite_weights(scales: torch.Tensor, key: DenseKey) -> None:
         raise InputError(f"scales holds NaN, infinity, or a value so large that a weight would overflow {key.dtype}")
 
 
-def _require_matrix(tensor: torch.Tensor, name: str) -> None:
+def require_matrix(tensor: torch.Tensor, name: str) -> None:
     require_values(tensor, name)
     if tensor.dim() not in (2, 3) or tensor.numel() == 0:
         raise InputError(f"{name} must be a matrix that is not empty, or a stack of them, not {list(tensor.shape)}")

@@ -17,8 +17,11 @@ struct PackedTile {
 
     // Past an edge this repeats the last tile: its products meet zero activations, or are never stored.
     DEVICE const char* tile(int n_tile, int k_tile) const {
-      const char* row = values + (u64)(u32)min(n_tile, n_tiles - 1) * (u32)(k_tiles * TILE_BYTES);
-      return row + (u32)((BLOCK_K > TILE_K ? min(k_tile, k_tiles - 1) : k_tile) * TILE_BYTES);
+      return row(n_tile) + (u32)((BLOCK_K > TILE_K ? min(k_tile, k_tiles - 1) : k_tile) * TILE_BYTES);
+    }
+    DEVICE const float* row_scales(int n_tile) const { return (const float*)(row(n_tile) + k_tiles * TILE_BYTES); }
+    DEVICE const char* row(int n_tile) const {
+      return values + (u64)(u32)min(n_tile, n_tiles - 1) * (u32)(k_tiles * TILE_BYTES + ROW_SCALES * TILE_N * 4);
     }
   };
 };

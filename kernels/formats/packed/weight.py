@@ -49,7 +49,7 @@ class PackedWeight:
         return replace(self, data=self.data.to(device))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """The values (q - zero) * scale. They are exact in float32."""
+        """The weights' values. They are exact in float32, but for the product with NVFP4's tensor scale."""
         values = dequantize_tiles(self.data.flatten(0, -3), self.key)
         return values.view(*self.data.shape[:-3], -1, values.shape[1])[..., : self.n, : self.k].to(dtype or self.dtype)
 
@@ -77,7 +77,7 @@ def _signature(*facts: Hashable) -> object:
 
 
 def check_packed(data: torch.Tensor, key: DenseKey) -> None:
-    if (data.shape[-3:], data.dtype) != ((key.n_tiles, key.k_tiles, key.tile_bytes), torch.uint8) or data.dim() > 4:
+    if (data.shape[-3:], data.dtype) != (key.packed_shape, torch.uint8) or data.dim() > 4:
         raise InputError(f"{data.dtype} data of shape {list(data.shape)} is not the packed form of {key}")
     if not data.is_contiguous() or data.storage_offset() % 16:
         raise InputError("packed data must be contiguous and start on 16 bytes; clone it")

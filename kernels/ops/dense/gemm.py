@@ -1,4 +1,4 @@
-"""`int4_gemm` and `int8_gemm`: two weight formats of one operation."""
+"""`int4_gemm`, `int8_gemm` and `fp4_gemm`: the weight formats of one operation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.dispatch import custom_ops
 from gemmtune.kernels.dispatch.call import Operation, Output, Tensors, call
 from gemmtune.kernels.dispatch.operands import check
+from gemmtune.kernels.formats.fp4.packing import Fp4Weight
 from gemmtune.kernels.formats.int4.packing import Int4Weight
 from gemmtune.kernels.formats.int8.packing import Int8Weight
 from gemmtune.kernels.formats.packed.weight import PackedWeight, check_packed, packed_key
@@ -35,6 +36,15 @@ def int8_gemm(
     """`int4_gemm` for 8-bit weights."""
     if type(w) is not Int8Weight:
         raise InputError(f"w must come from pack_int8 or quantize_int8, not be a {type(w).__name__}")
+    return dense_gemm(x, w, bias, out, config)
+
+
+def fp4_gemm(
+    x: Tensor, w: Fp4Weight, bias: Tensor | None = None, *, out: Tensor | None = None, config: Config | None = None
+) -> Tensor:
+    """`int4_gemm` for MXFP4 and NVFP4 weights."""
+    if type(w) is not Fp4Weight:
+        raise InputError(f"w must come from pack_fp4 or quantize_fp4, not be a {type(w).__name__}")
     return dense_gemm(x, w, bias, out, config)
 
 

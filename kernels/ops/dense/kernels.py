@@ -44,6 +44,7 @@ def packed_constants(key: DenseKey) -> dict[str, int]:
         "BF16": int(key.dtype == "bf16"),
         "TILE_GROUPS": key.tile_groups,
         "ZERO_POINTS": int(key.zero_points),
+        "ROW_SCALES": int(key.format.has_row_scales),
         "EVEN_N": int(key.n % 2 == 0),
     }
 

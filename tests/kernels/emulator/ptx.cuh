@@ -69,6 +69,10 @@ inline void store_shared(u32 address, float4 v) { *(float4*)machine::shared(addr
 
 inline u32 mask_and_fill(u32 bits, u32 mask, u32 fill) { return (bits & mask) | fill; }
 inline u32 mask_and_flip(u32 bits, u32 mask, u32 flip) { return (bits & mask) ^ flip; }
+inline u32 select_bits(u32 mask, u32 set, u32 clear) { return (set & mask) | (clear & ~mask); }
+inline u32 rotate_left(u32 bits, int by) { return ((u64)bits << 32 | bits) << by >> 32; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float reciprocal(float x) { return 1 / x; }
 
 inline float widen(u16 half) { return machine::widen(half, BF16); }
 inline u32 round_to_pair(double first, double second) {
@@ -80,6 +84,10 @@ inline u32 pair_fma(u32 a, u32 b, u32 c) {
 }
 inline u32 pair_add(u32 a, u32 b) { return pair_fma(a, round_to_pair(1, 1), b); }
 inline u32 pair_multiply(u32 a, u32 b) { return pair_fma(a, b, PAIR_SIGNS); }
+inline u32 pair_max(u32 a, u32 b) {
+  return round_to_pair(max(widen(a), widen(b)), max(widen(a >> 16), widen(b >> 16)));
+}
+inline u32 pair_multiply_by_half(u32 a, u32 b, int half) { return pair_multiply(a, (u16)(b >> half * 16) * 0x10001u); }
 inline u32 repeat_first(u32 pair) { return (pair & 0xffff) * 0x10001; }
 inline u32 repeat_second(u32 pair) { return (pair >> 16) * 0x10001; }
 

@@ -44,7 +44,11 @@ def test_the_cpu_family_really_splits_k():
     [
         ("int4", 2),
         ("int8", 1),
+        ("mxfp4", 1),
+        ("nvfp4", 1),
         ("grouped", 2),
+        ("grouped-mxfp4", 1),
+        ("grouped-nvfp4", 1),
         ("grouped-int8", 1),
         ("grouped-plain", 2),
         ("batched", 4),

@@ -1,4 +1,4 @@
-"""Random problems with packed weights, and the peers of `int4_gemm` and `int8_gemm`."""
+"""Random problems with packed weights, and the peers of the dense operation."""
 
 import functools
 from collections.abc import Callable, Mapping

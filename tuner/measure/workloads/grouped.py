@@ -88,7 +88,7 @@ class GroupedWorkload(Workload):
         if self.key.bits == 16:
             return data.view(self.dtype).view(*data.shape[:-1], n, -1)[..., :k]
         key = self.key.dense((n, k))
-        return PackedWeight.of(data.unflatten(-1, (key.n_tiles, key.k_tiles, -1)), key)
+        return PackedWeight.of(data.unflatten(-1, key.packed_shape), key)
 
 
 workload = GroupedWorkload

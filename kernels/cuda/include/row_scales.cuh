@@ -1,0 +1,34 @@
+// The float32 scale that some formats have for each row of the weights. Each part of K is scaled by itself, so that
+// neither a reduction nor an epilogue need know of it.
+#pragma once
+#include "accumulator.cuh"
+#include "work_tile.cuh"
+
+#if ROW_SCALES
+class RowScales {
+  float values[N_FRAGMENTS][2];
+
+ public:
+  // Divides what the sums start from. A work tile without steps may have no weights to read.
+  DEVICE RowScales(Accumulator& sums, const Decoder::Weights& w, const WorkTile& work, int column) {
+    UNROLL for (int n = 0; n < N_FRAGMENTS; n++) {
+      const float* own = w.row_scales(column / 64 + n) + column % 64 + lane_id() / 4 * 2;
+      UNROLL for (int i = 0; i < 2; i++) values[n][i] = work.last > work.first ? __ldg(own + i) : 1;
+      UNROLL for (int i = 0; i < M_FRAGMENTS * 4; i++) sums.values[n][i] *= reciprocal(values[n][i / 2 % 2]);
+    }
+  }
+
+  // Never fused with the addition of the parts, whose bits would then depend on where they are added.
+  DEVICE void apply(Accumulator& sums) const {
+    UNROLL for (int n = 0; n < N_FRAGMENTS; n++) {
+      UNROLL for (int i = 0; i < M_FRAGMENTS * 4; i++) sums.values[n][i] =
+          __fmul_rn(sums.values[n][i], values[n][i / 2 % 2]);
+    }
+  }
+};
+#else
+struct RowScales {
+  DEVICE RowScales(Accumulator&, const Decoder::Weights&, const WorkTile&, int) {}
+  DEVICE void apply(Accumulator&) const {}
+};
+#endif

@@ -1,0 +1,1 @@
+"""4-bit floating-point weights: MXFP4 and NVFP4."""
