@@ -1,1 +1,1 @@
-"""Triton, for ROCm and as a last resort. It takes only int4 weights."""
+"""Triton, for ROCm and as a last resort. It takes only 4-bit weights."""

@@ -18,6 +18,7 @@ from gemmtune.kernels.families.instance import Family, Footprint, Launch, Operan
 from gemmtune.kernels.families.strides import as_rows, row_stride, with_layouts
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 
+FORMATS = ("int4", "mxfp4", "nvfp4")
 _REDUCE_BLOCK = 1024
 
 
@@ -45,14 +46,17 @@ class TritonInstance(TiledInstance[DenseKey]):
     def footprints(self, problem: Problem[DenseKey], kbatches: Sequence[int], device: Device) -> list[Footprint]:
         return [self.split_k_footprint(problem, kbatch, device, self.stages, self.warps) for kbatch in kbatches]
 
-    def constants(self, key: DenseKey) -> dict[str, int | bool]:
+    def constants(self, key: DenseKey) -> dict[str, int | str]:
         return {
             "N": key.n,
             "K": key.k,
             "BLOCK_M": self.block_m,
             "BLOCK_N": self.block_n,
+            "FORMAT": key.op,
             "TILE_GROUPS": key.tile_groups,
             "ZERO_POINTS": key.zero_points,
+            "TILE_BYTES": key.tile_bytes,
+            "ROW_BYTES": key.weight_bytes() // key.n_tiles,
         }
 
     def load(self, problem: Problem[DenseKey], kbatch: int, device: torch.device) -> None:

@@ -26,7 +26,7 @@ def kernels(key: DenseKey) -> Kernels:
 def _kernels(key_type: type[DenseKey]) -> Kernels:
     binding = DenseBinding(key_type.format)
     cuda = hopper.family(binding, widest_key(key_type)), ampere.family(binding, TILE_K, ampere.PACKED)
-    return Kernels(*cuda, *[triton.FAMILY] * (key_type.op == "int4"), cpu.family(_on_cpu))
+    return Kernels(*cuda, *[triton.FAMILY] * (key_type.op in triton.FORMATS), cpu.family(_on_cpu))
 
 
 def widest_key(key_type: type[DenseKey]) -> DenseKey:

@@ -60,8 +60,9 @@ def test_every_cuda_instance_matches_float64(op, seeds):
 
 
 @pytest.mark.gpu
-def test_every_triton_instance_matches_float64():
-    assert sweep.check_all([sweep.draw("int4", each, 0) for each in on_gpu("triton")], GPU)
+@pytest.mark.parametrize("op", ["int4", "mxfp4", "nvfp4"])
+def test_every_triton_instance_matches_float64(op):
+    assert sweep.check_all([sweep.draw(op, each, 0) for each in on_gpu("triton")], GPU)
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import torch
 from gemmtune.kernels.core.errors import CompileError
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.formats.fp4.format import Mxfp4Key, Nvfp4Key
 from gemmtune.kernels.formats.int4.format import Int4Key
 from tests.samples import MI300, python
 
@@ -13,7 +14,9 @@ triton = pytest.importorskip("triton")
 INTERPRET = """
 import torch
 from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.formats.fp4.format import Mxfp4Key, Nvfp4Key
 from gemmtune.kernels.formats.int4.format import Int4Key
+from tests.kernels.formats.test_fp4 import every_weight
 from tests.samples import random_weights
 from gemmtune.kernels.core.problem import Problem
 from tests.samples import assert_product
@@ -25,6 +28,8 @@ for name, key, m, kbatch in [
     ("triton-16x128x128-w8-s2", Int4Key(131, 416, group_size=32, zero_points=True), 19, 3),
     ("triton-32x64x128-w4-s3", Int4Key(70, 320, group_size=64), 33, 2),
     ("triton-64x64x128-w4-s2", Int4Key(5, 201, group_size=-1, zero_points=True), 2, 8),
+    ("triton-16x128x128-w8-s2", Mxfp4Key(131, 416), 19, 2),
+    ("triton-16x64x128-w4-s2", Nvfp4Key(70, 2880), 3, 2),
 ]:
     w, values = random_weights(key, cpu)
     x, bias = (torch.randn(m, key.k) + 0.5).half(), torch.randn(key.n).half() if kbatch < 3 else None
@@ -32,6 +37,13 @@ for name, key, m, kbatch in [
     catalog.instances(key)[name].bind(Problem(key, m), kbatch, (x, w.data, bias, y))(x, w.data, bias, y)
     assert_product(y, x, values, bias)
     print(name)
+
+for format in ("mxfp4", "nvfp4"):
+    (w, values), x, y = every_weight(format, torch.float16), torch.eye(128).half(), torch.empty(128, 256).half()
+    instance = catalog.instances(w.key)["triton-128x128x128-w8-s2"]
+    instance.bind(Problem(w.key, 128), 1, (x, w.data, None, y))(x, w.data, None, y)
+    assert torch.equal(y, values.T.half())
+    print(format)
 """
 
 
@@ -41,11 +53,17 @@ for name, key, m, kbatch in [
     reason="Triton 3.6's interpreter needs a NumPy before 2.4",
 )
 def test_the_interpreted_kernel_matches_float64():
-    assert len(python("-c", INTERPRET, TRITON_INTERPRET="1").split()) == 4
+    assert len(python("-c", INTERPRET, TRITON_INTERPRET="1").split()) == 8
 
 
 @pytest.mark.parametrize(
-    ("position", "key"), [(0, Int4Key(4096, 4096)), (-1, Int4Key(4095, 7392, "bf16", 32, zero_points=True))]
+    ("position", "key"),
+    [
+        (0, Int4Key(4096, 4096)),
+        (-1, Int4Key(4095, 7392, "bf16", 32, zero_points=True)),
+        (0, Mxfp4Key(2880, 2880, "bf16")),
+        (-1, Nvfp4Key(64, 128)),
+    ],
 )
 def test_the_kernel_compiles_for_gfx942(position, key):
     from triton.backends.compiler import GPUTarget

@@ -65,7 +65,7 @@ class TestEveryCodeAndScale:
         assert_decodes_exactly(format, dtype, HOPPER if dtype == torch.bfloat16 else AMPERE, CPU)
 
     @pytest.mark.gpu
-    @pytest.mark.parametrize("config", [None, AMPERE], ids=str)
+    @pytest.mark.parametrize("config", [None, AMPERE, Config("triton-32x64x128-w4-s2")], ids=str)
     def test_is_exact_on_a_gpu(self, format, dtype, config):
         assert_decodes_exactly(format, dtype, config, torch.device("cuda:0"))
 
