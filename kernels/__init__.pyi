@@ -22,4 +22,5 @@ from .ops.dense.gemm import int8_gemm as int8_gemm
 from .ops.grouped.gemm import grouped_gemm as grouped_gemm
 from .ops.int4x4.gemm import int4x4_gemm as int4x4_gemm
 from .ops.int4x4.nibbles import pack_int4x4 as pack_int4x4
+from .ops.moe.layer import fused_moe as fused_moe
 from .ops.tunable.decorator import tunable as tunable

@@ -33,6 +33,11 @@ class Key(ABC):
         if not (0 < self.n <= MAX_SIDE and 0 < self.k <= MAX_SIDE):
             raise InputError(f"N and K must be from 1 to {MAX_SIDE}, not N={self.n} and K={self.k}")
 
+    @property
+    def as_called(self) -> "Key":
+        """Less any field that only says how it is tuned."""
+        return self
+
     def as_batch_invariant(self) -> Self:
         return dataclasses.replace(self, batch_invariant=True)
 

@@ -79,9 +79,12 @@ class Entry:
 class Table:
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self._entries: dict[Key, dict[Device, Entry]] = {}
+        self._serving: dict[Key, list[Entry]] = {}  # also under the key that a call has, if that is another
         for entry in sorted(entries, key=_order):
             if self._entries.setdefault(entry.key, {}).setdefault(entry.device, entry) is not entry:
                 raise InputError(f"there are two entries for {entry.key} on {entry.device.name}")
+            for key in {entry.key, entry.key.as_called}:
+                self._serving.setdefault(key, []).append(entry)
 
     def __iter__(self) -> Iterator[Entry]:
         """In a fixed order, so that equal tables give equal files."""
@@ -91,9 +94,12 @@ class Table:
         return sum(map(len, self._entries.values()))
 
     def entries_for(self, key: Key, device: Device) -> list[Entry]:
-        """This device's entry, then those of devices with the same architecture and SM count."""
-        alike = [entry for entry in self._entries.get(key, {}).values() if entry.device.resembles(device)]
-        return sorted(alike, key=lambda entry: entry.device != device)
+        """This device's entry, then those of devices with the same architecture and SM count.
+
+        One that was tuned under a recorded routing comes before the default's.
+        """
+        alike = [entry for entry in self._serving.get(key, ()) if entry.device.resembles(device)]
+        return sorted(alike, key=lambda entry: (entry.device != device, entry.key == key))
 
 
 def aligned(*layers: Sequence[Row]) -> Iterator[tuple[Row | None, ...]]:

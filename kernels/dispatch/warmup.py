@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -13,14 +14,24 @@ from gemmtune.kernels.dispatch import catalog, dispatcher
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 
 
-def warmup(weights: Iterable[PackedWeight], max_m: int = 8192) -> None:
-    """Compiles and loads now, in parallel, every kernel that these packed weights need for M up to `max_m`."""
+@runtime_checkable
+class Layer(Protocol):
+    """It knows how its weights are called, which those of routed experts do not show."""
+
+    @property
+    def key(self) -> Key: ...
+    @property
+    def weight(self) -> PackedWeight: ...
+
+
+def warmup(weights: Iterable[PackedWeight | Layer], max_m: int = 8192) -> None:
+    """Compiles and loads now, in parallel, every kernel that these packed weights or layers need up to `max_m`."""
     if not isinstance(weights, Iterable):
         raise InputError(f"warmup takes a list of packed weights, not a {type(weights).__name__}")
     if max_m < 1:
         raise InputError(f"max_m must be at least 1, not {max_m}")
     serving = dispatcher.current
-    places = dict.fromkeys((serving.served_key(key_of(w)), w.device) for w in weights)
+    places = dict.fromkeys((serving.served_key(key), device) for key, device in map(_place, weights))
     if places:
         serving.warnings.if_unmatched(serving.tables[0], [(key, describe(device)) for key, device in places])
     needed: dict[tuple[Config, Key, torch.device], Problem[Key]] = {}
@@ -40,7 +51,9 @@ def warmup(weights: Iterable[PackedWeight], max_m: int = 8192) -> None:
                 break
 
 
-def key_of(w: PackedWeight) -> Key:
+def _place(w: PackedWeight | Layer) -> tuple[Key, torch.device]:
+    if isinstance(w, Layer):
+        return w.key, w.weight.device
     if not isinstance(w, PackedWeight):
         raise InputError(f"warmup takes a list of packed weights, not of {type(w).__name__}")
-    return w.key if len(w.shape) == 2 else GroupedKey.of(w.key, experts=w.shape[0])
+    return w.key if len(w.shape) == 2 else GroupedKey.of(w.key, experts=w.shape[0]), w.device

@@ -1,60 +1,88 @@
 """Routed experts on stacked packed weights."""
 
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from gemmtune.kernels.core.keys.grouped import GroupedKey
+from gemmtune.kernels.core.keys.moe import ACTIVATIONS, UNFUSED, MoeKey
+from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.models.layer import PackedLayer
-from gemmtune.kernels.ops.grouped.gemm import grouped_gemm
-
-Activation = Callable[[Tensor], Tensor]
+from gemmtune.kernels.ops.moe.activations import gated
+from gemmtune.kernels.ops.moe.layer import Activation, activate, fused_moe, roles
+from gemmtune.kernels.ops.moe.projection import Role, project
+from gemmtune.kernels.ops.moe.routes import route, sum_slots
 
 
 class StackedLinear(PackedLayer):
     """One projection of every expert, [E, N, K]."""
 
-    top_k = 0  # The rows that one token gives it, where that is known.
+    role = Role("up", 1)  # Whoever puts it in a layer says what it is there.
 
     @property
-    def key(self) -> GroupedKey:
-        return GroupedKey.of(self._weight.key, experts=len(self.packed))
+    def key(self) -> MoeKey:
+        return self.role.key(self._weight)
 
-    def forward(self, x: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
-        """The rows of `x` are sorted by `experts`, and `counts` has each expert's number of them."""
-        if self.order is not None:
-            x = x.gather(1, self.order[experts.clamp(max=len(counts) - 1)])
-        return grouped_gemm(x, self._weight if is_compiling() else self.weight, counts, bias=self.bias)
+    @property
+    def stack(self) -> PackedWeight:
+        """`weight`, in a form that torch.compile can trace."""
+        return self._weight if is_compiling() else self.weight
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return F.silu(gate) * up
+class Gate(NamedTuple):
+    """What joins the two projections."""
+
+    activation: str = UNFUSED
+    interleaved: bool = False
+
+    @classmethod
+    def of(cls, experts: Any) -> "Gate":
+        """That of a transformers module. Models write their own, so only its values tell whether an epilogue has it."""
+        act_fn = getattr(experts, "act_fn", None)
+        if not getattr(experts, "has_gate", False) or (isinstance(act_fn, torch.nn.Module) and act_fn.state_dict()):
+            return cls()
+        sizes = torch.logspace(-2, 4, 25, dtype=torch.float32, device="cpu")  # A clamp shows only in large ones.
+        probe = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).view(-1, 4)
+        try:
+            own = experts._apply_gate(probe.clone())
+        except (RuntimeError, IndexError):  # It needs the layer's own width, or its weights.
+            return cls()
+        known = (cls(name, interleaved) for name in ACTIVATIONS for interleaved in (False, True))
+        alike = (each for each in known if own.shape == (len(probe), 2) and own.allclose(gated(probe, *each), 1e-4))
+        return next(alike, cls())
 
 
 def routed_experts(
     x: Tensor,
     up: StackedLinear,
     down: StackedLinear,
-    topk_ids: Tensor,
     topk_weights: Tensor,
-    activation: Activation = swiglu,
+    topk_ids: Tensor,
+    activation: Activation = "silu",
+    interleaved: bool = False,
+    expert_map: Tensor | None = None,
 ) -> Tensor:
-    """Each token's weighted sum of down(activation(up(x))) over its experts: [T, K] -> [T, K].
+    """`fused_moe` on these layers."""
+    if up.order is None and down.order is None:
+        return fused_moe(
+            *(x, up.stack, down.stack, topk_weights, topk_ids),
+            w13_bias=up.bias,
+            w2_bias=down.bias,
+            activation=activation,
+            interleaved=interleaved,
+            expert_map=expert_map,
+        )
+    # With act-order each expert has its own order of columns, which no kernel's gather can follow.
+    routes = route(topk_ids, topk_weights, expert_map, len(up.packed))
+    up_role, down_role = roles(up.stack, topk_ids.shape[1], activation, interleaved, expert_map)
+    rows = torch.arange(routes.tokens.shape[0], dtype=torch.int32, device=x.device)
+    experts = torch.searchsorted(routes.counts.cumsum(0), rows, right=True).clamp(max=len(up.packed) - 1)
 
-    `topk_ids` and `topk_weights` are [T, top-k]. An id that is no expert's, such as -1, adds nothing.
-    Nothing here waits for the device, and equal calls give equal bits.
-    """
-    (tokens, top_k), count = topk_ids.shape, len(up.packed)
-    ids = topk_ids.flatten().long()
-    # Rows without an expert sort last, where grouped_gemm gives zeros.
-    experts, slots = ids.where((ids >= 0) & (ids < count), count).sort(stable=True)
-    counts = ids.new_zeros(count + 1).scatter_add_(0, experts, torch.ones_like(ids))[:count]  # bincount would wait.
-    hidden = activation(up(x[slots // top_k], experts, counts)).to(x.dtype)
-    rows: Tensor = down(hidden, experts, counts)
-    # Summing each token's own slots keeps a fixed order, which index_add would not.
-    by_token = torch.empty_like(rows).index_copy_(0, slots, rows).view(tokens, top_k, down.out_features)
-    return (by_token * topk_weights.float().unsqueeze(2)).sum(1).to(x.dtype)
+    def in_order(values: Tensor, layer: StackedLinear) -> Tensor:
+        return values if layer.order is None else values.gather(1, layer.order[experts])
+
+    hidden = project(in_order(x[routes.tokens], up), up.stack, up.bias, routes._replace(tokens=rows), up_role)
+    if up_role.activation == UNFUSED:
+        hidden = activate(hidden, activation, interleaved)
+    return sum_slots(project(in_order(hidden, down), down.stack, down.bias, routes, down_role), down_role.top_k)

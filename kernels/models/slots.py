@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gemmtune.kernels.core.keys.moe import UNFUSED
 from gemmtune.kernels.formats.packed.weight import PackedWeight
-from gemmtune.kernels.models.experts import StackedLinear, routed_experts
+from gemmtune.kernels.models.experts import Gate, StackedLinear, routed_experts
 from gemmtune.kernels.models.linear import linear_for
 from gemmtune.kernels.models.quantization.config import PACKED, forget_quantization
+from gemmtune.kernels.ops.moe.projection import Role
 
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k", "top_k")
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -85,6 +87,14 @@ def top_k(model: nn.Module, slot: Slot) -> int:
     return next((k for each in owners for name in _TOP_K if type(k := getattr(each, name, None)) is int), 0)
 
 
+def role(model: nn.Module, slot: Slot) -> Role:
+    """Of a stack of experts."""
+    picks = top_k(model, slot) or 1
+    if slot.weight.endswith(".down_proj"):
+        return Role("down", picks)
+    return Role("up", picks, 0, *Gate.of(model.get_submodule(slot.owner)))
+
+
 def dense_experts(model: nn.Module) -> list[str]:
     """The modules that hold experts as a stack of dense weights, whether or not they have slots."""
     modules = ((name, each) for name, each in model.named_modules() if "Expert" in type(each).__name__)
@@ -98,7 +108,7 @@ def fill(model: nn.Module, slot: Slot, layer: nn.Module) -> None:
     if isinstance(layer, StackedLinear):
         for name in slot.tensors:
             delattr(owner, name.rpartition(".")[2])
-        layer.top_k = top_k(model, slot)
+        layer.role = role(model, slot)
         # Where accelerate has wrapped the module, its wrapper calls `_old_forward`.
         entry = "_old_forward" if hasattr(owner, "_old_forward") else "forward"
         setattr(owner, entry, functools.partial(_experts_forward, owner))
@@ -140,5 +150,7 @@ def _is_experts(module: nn.Module) -> bool:
 
 
 def _experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    activation = experts._apply_gate if experts.has_gate else experts.act_fn
-    return routed_experts(hidden_states, experts.up, experts.down, top_k_index, top_k_weights, activation)
+    activation, interleaved = experts.up.role.activation, experts.up.role.interleaved
+    if activation == UNFUSED:
+        activation = experts._apply_gate if experts.has_gate else experts.act_fn
+    return routed_experts(hidden_states, experts.up, experts.down, top_k_weights, top_k_index, activation, interleaved)

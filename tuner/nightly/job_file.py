@@ -22,6 +22,7 @@ from gemmtune.kernels.core.validation import convert, inside
 from gemmtune.kernels.models.hub import is_hub_id
 from gemmtune.reports.outputs import checked_output, is_table
 from gemmtune.tuner.shapes import plan
+from gemmtune.tuner.shapes.histogram import with_profile
 from gemmtune.tuner.shapes.operation import operation
 from gemmtune.tuner.shapes.request import Request
 from gemmtune.tuner.workers.supervisor import DEADLINE_S
@@ -215,12 +216,8 @@ def _requests(values: Mapping[str, Any], folder: Path) -> list[Request]:
         raise InputError("name a preset, shapes or sources")
     sources, m = [_located(each, folder) for each in tune.sources], ",".join(map(str, tune.m)) or None
     variants = itertools.product(*(dict.fromkeys(getattr(tune, name) or [None]) for name in kinds))
-    return [
-        Request(
-            tune.preset, tune.shapes, sources, tune.tp or None, tune.fused, m, op, dict(zip(kinds, each, strict=True))
-        )
-        for each in variants
-    ]
+    given = (with_profile(op, dict(zip(kinds, each, strict=True)), folder) for each in variants)
+    return [Request(tune.preset, tune.shapes, sources, tune.tp or None, tune.fused, m, op, each) for each in given]
 
 
 def _cells(requests: Sequence[Request]) -> list[plan.Cell]:

@@ -9,6 +9,7 @@ from gemmtune.kernels.core.buckets import MAX_TOKENS, buckets_to
 from gemmtune.kernels.core.keys.batched import BatchedKey
 from gemmtune.kernels.core.keys.registry import field_types, make_key
 from gemmtune.kernels.core.problem import FieldValue, Key
+from gemmtune.tuner.shapes.histogram import with_profile
 
 Stated = tuple[tuple[str, FieldValue], ...]  # The key fields that a source gives, beyond N and K.
 
@@ -38,7 +39,7 @@ class KeyMaker:
 
     def __init__(self, op: str, fields: Mapping[str, FieldValue | None]) -> None:
         self.op = op
-        self.given = {name: value for name, value in fields.items() if value is not None}
+        self.given = with_profile(op, fields)
         self.unused = set(self.given)
         self.make = functools.cache(self._make)
         self.make(1024, 1024, ())  # A bad option must not be blamed on a line of the file.

@@ -1,15 +1,21 @@
 """A model in memory, whose packed layers know their own keys. Only a caller that has one imports this, and torch."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.moe import MoeKey
 from gemmtune.kernels.models.layer import PackedLayer
 from gemmtune.tuner.shapes.counted import CountedShape, merged
 
 
-def read(model: nn.Module) -> list[CountedShape]:
-    layers = _layers(model).items()
-    return merged(CountedShape(each.key, layers=(name,), top_k=getattr(each, "top_k", 0)) for name, each in layers)
+def read(model: nn.Module, routing: str = "") -> list[CountedShape]:
+    keys = {name: each.key for name, each in _layers(model).items()}
+    routed = {name: replace(key, routing=routing) for name, key in keys.items() if isinstance(key, MoeKey)}
+    if routing and not routed:
+        raise InputError(f"this {type(model).__name__} has no packed experts; leave out routing")
+    return merged(CountedShape(key, layers=(name,)) for name, key in (keys | routed).items())
 
 
 def devices(model: nn.Module) -> list[str]:

@@ -9,6 +9,7 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.grouped import largest_sizes, parse_groups
 from gemmtune.kernels.core.keys.registry import make_key, plain_value
 from gemmtune.kernels.core.problem import FieldValue, Key
+from gemmtune.tuner.shapes.histogram import with_profile
 
 Shape = tuple[int, int]  # N, K
 DECODE_GRID = (1, 16, 32, 48, 64, 80, 96, 112, 128)
@@ -40,7 +41,7 @@ def keys_for(
     named = [_sizes(each) for each in (*PRESETS.get(preset or "", ()), *shapes)]
     if not named:
         raise InputError("name a preset or a shape, such as --preset qwen2-72b or --shape 8192x8192")
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = with_profile(op, fields)
     return list(dict.fromkeys(make_key(op, sizes | given) for sizes in named))
 
 

@@ -9,6 +9,7 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import FieldValue
 from gemmtune.tuner.shapes import plan, sources
 from gemmtune.tuner.shapes.counted import CountedShape
+from gemmtune.tuner.shapes.histogram import with_profile
 from gemmtune.tuner.shapes.presets import DEMO_MS, Shape, as_shapes, keys_for, parse_ms
 
 if TYPE_CHECKING:
@@ -50,22 +51,17 @@ class Request:
         return loaded.devices(self.shapes)
 
     def _model_cells(self, model: "nn.Module") -> list[plan.Cell]:
-        """`m` counts tokens, each of which gives routed experts several rows."""
         from gemmtune.tuner.shapes import loaded
 
         others = {"preset": self.preset, "sources": self.sources or None, "op": None if self.op == "int4" else self.op}
-        is_invariant = (fields := dict(self.fields)).pop("batch_invariant", False)
+        fields = with_profile(self.op, self.fields)
+        is_invariant, routing = fields.pop("batch_invariant", False), fields.pop("routing", "")
         if given := [name for name, value in (others | fields).items() if value is not None]:
             raise InputError(f"a model's layers say what to tune; leave out {given[0]}")
-        tokens = [] if self.m is None else parse_ms(self.m)
-        shapes = loaded.read(model)
-        return [
-            cell
-            for shape in (
-                [replace(each, key=each.key.as_batch_invariant()) for each in shapes] if is_invariant else shapes
-            )
-            for cell in plan.cells([shape], [m * (shape.top_k or 1) for m in tokens] or None)
-        ]
+        shapes = loaded.read(model, routing)
+        if is_invariant:
+            shapes = [replace(each, key=each.key.as_batch_invariant()) for each in shapes]
+        return plan.cells(shapes, None if self.m is None else parse_ms(self.m))
 
 
 def _is_model(shapes: object) -> "TypeIs[nn.Module]":

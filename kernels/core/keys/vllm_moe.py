@@ -6,10 +6,10 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys import routing
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL
 from gemmtune.kernels.core.keys.grouped import MAX_EXPERTS
+from gemmtune.kernels.core.keys.moe import MAX_TOP_K
 from gemmtune.kernels.core.params import Params
 from gemmtune.kernels.core.problem import Key, ceil_div, check_dtype
 
-MAX_TOP_K = 32
 BITS = {"": 16, "fp8": 8, "int4": 4}
 VLLM_DTYPES = {"": None, "fp8": "fp8_w8a8", "int4": "int4_w4a16"}
 GROUP_SIZES = {"": (PER_CHANNEL,), "fp8": (PER_CHANNEL, 128), "int4": (32, 64, 128)}

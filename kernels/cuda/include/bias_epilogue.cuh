@@ -31,7 +31,7 @@ struct BiasEpilogue {
     store_pair(target + stride, column, token + 1 < m, round_to_pair(sums.y, sums.w));
   }
 
- private:
+ protected:
   DEVICE void store_pair(u16* target, int column, bool wanted, u32 pair) const {
     if (EVEN_N && COLUMN_GAP == 1) {
       if (wanted && column < n) *(u32*)target = pair;

@@ -5,13 +5,14 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
-from gemmtune.kernels.engines.vllm import routing
 from gemmtune.kernels.engines.vllm.loaded_stack import COMPRESSED, METHODS, LoadedStack
 from gemmtune.kernels.engines.vllm.policy import Kind, Matchup
 from gemmtune.kernels.engines.vllm.replacement import Replacement
-from gemmtune.kernels.models.experts import StackedLinear, routed_experts
+from gemmtune.kernels.models.experts import Gate, StackedLinear, routed_experts
+from gemmtune.kernels.ops.moe.layer import roles
 
 STACKS = ("w13_", "w2_")  # gate and up, then down
+GATES = {"silu": Gate("silu")}  # by vLLM's names
 
 
 def replacement_for(layer: RoutedExperts) -> "GemmtuneMoEMethod | str":
@@ -32,7 +33,7 @@ def _lacking(layer: RoutedExperts) -> str | None:
     features = {
         f"{bits}-bit weights": bits != 4,
         "8-bit activations": getattr(own, "input_dtype", None) or getattr(own, "marlin_input_dtype", None),
-        f"the activation {layer.activation.value}": layer.activation.value != "silu",
+        f"the activation {layer.activation.value}": layer.activation.value not in GATES,
         "a clamped activation": layer.swiglu_limit is not None or moe.swiglu_limit is not None,
         "biases": moe.has_bias,
         "router weights on the input": layer.apply_router_weight_on_input,
@@ -48,7 +49,7 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
 
     def __init__(self, layer: RoutedExperts) -> None:
         FusedMoEMethodBase.__init__(self, layer.moe_config)
-        self._layer, self.own, self.rows_a_token = layer, layer.quant_method, layer.top_k
+        self._layer, self.own = layer, layer.quant_method
         kind: Kind = "experts" if layer.expert_map is None else "parallel experts"
         self.matchup = Matchup(kind, 4, (getattr(self.own, "experts_cls", None) or type(self.own)).__name__)
 
@@ -62,14 +63,15 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
         """Only vLLM's modular kernels need one."""
 
     def apply(self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: object) -> Tensor:
-        if layer.expert_map is not None:  # It gives -1 for another rank's expert, which is also the id of padding.
-            topk_ids = layer.expert_map[topk_ids].where(topk_ids >= 0, -1)
         up, down = self.packed
-        return (routing.routed_experts if x.is_cuda else routed_experts)(x, up, down, topk_ids, topk_weights)
+        return routed_experts(x, up, down, topk_weights, topk_ids, *GATES[layer.activation.value], layer.expert_map)
 
-    def _pack(self, layer: nn.Module) -> dict[str, StackedLinear]:
+    def _pack(self, layer: RoutedExperts) -> dict[str, StackedLinear]:
         stacks = (LoadedStack(layer, self.own, prefix) for prefix in STACKS)
-        return {each.name: each.pack(self.moe.in_dtype) for each in stacks}
+        packed = {each.name: each.pack(self.moe.in_dtype) for each in stacks}
+        up, down = packed.values()
+        up.role, down.role = roles(up.weight, layer.top_k, *GATES[layer.activation.value], layer.expert_map)
+        return packed
 
     def _sources(self, layer: nn.Module) -> list[str]:
         return [name for name, _ in layer.named_parameters(recurse=False) if name.startswith(STACKS)]

@@ -2,8 +2,8 @@
 
 import hashlib
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,6 @@ from gemmtune.kernels.dispatch.warmup import warmup
 from gemmtune.kernels.engines.vllm import experts, linear, report
 from gemmtune.kernels.engines.vllm.policy import Deployment
 from gemmtune.kernels.engines.vllm.replacement import Replacement, form
-from gemmtune.kernels.formats.packed.weight import PackedWeight
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,9 @@ def take_over(plan: Plan, model_name: str, repack: Callable[[], None]) -> None:
 
     _key_compile_cache(plan.config, model_name, ours)
     start = time.monotonic()
-    _warm_up(ours.values(), plan.config.scheduler_config.max_num_batched_tokens)
+    warmup(
+        [layer for each in ours.values() for layer in each.packed], plan.config.scheduler_config.max_num_batched_tokens
+    )
     report.log(list(ours.values()), Counter(filter(None, reasons)), plan.deployment, time.monotonic() - start)
 
 
@@ -97,12 +98,3 @@ def _key_compile_cache(config: VllmConfig, model: str, ours: Mapping[str, Replac
     envs.environment_variables[variable] = lambda: digest
     if folder := config.compilation_config.cache_dir:  # The user's own folder takes the place of the key.
         config.compilation_config.cache_dir = str(Path(folder, f"gemmtune-{digest}"))
-
-
-def _warm_up(ours: Iterable[Replacement[Any]], max_tokens: int) -> None:
-    """As few calls as may be, since each compiles on all cores."""
-    weights = defaultdict[int, list[PackedWeight]](list)
-    for each in ours:
-        weights[each.rows_a_token * max_tokens] += [layer.weight for layer in each.packed]
-    for max_m, alike in weights.items():
-        warmup(alike, max_m)

@@ -20,7 +20,6 @@ class Replacement(ABC, Generic[P]):
 
     own: Any
     matchup: Matchup
-    rows_a_token = 1
     packed: tuple[P, ...] = ()  # once the layer is ours
     refusal: str | None = None  # once it is handed back
 

@@ -10,7 +10,6 @@ from vllm.distributed import get_tensor_model_parallel_rank
 
 from gemmtune.kernels.core.problem import Device, Key
 from gemmtune.kernels.dispatch import dispatcher
-from gemmtune.kernels.dispatch.warmup import key_of
 from gemmtune.kernels.engines.vllm import logger
 from gemmtune.kernels.engines.vllm.policy import Deployment
 from gemmtune.kernels.engines.vllm.replacement import Replacement
@@ -22,7 +21,7 @@ def log(ours: Sequence[Replacement[Any]], refusals: Counter[str], deployment: De
         logger.log(level, "gemmtune leaves %d layers to vLLM: %s.", count, reason)
     if not ours:
         return
-    keys = {key_of(layer.weight) for each in ours for layer in each.packed}
+    keys = {layer.key for each in ours for layer in each.packed}
     sources = Counter(_source(key, deployment.device) for key in keys)
     logger.log(
         level,

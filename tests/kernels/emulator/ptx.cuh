@@ -53,6 +53,20 @@ inline bool __all_sync(u32, u32 v) {
   for (int lane = 0; lane < 32; lane++) v &= all[lane][0];
   return v;
 }
+template <typename T>
+T __shfl_xor_sync(u32, T v, int flip) {
+  return *(const T*)machine::exchange(&v, 4)[lane_id() ^ flip];
+}
+inline u32 __reduce_add_sync(u32, u32 v) {
+  const machine::Offer* all = machine::exchange(&v, 4);
+  u32 sum = 0;
+  for (int lane = 0; lane < 32; lane++) sum += all[lane][0];
+  return sum;
+}
+inline u32 __ballot_sync(u32 mask, bool v) { return __reduce_add_sync(mask, (u32)v << lane_id()); }
+inline int __popc(u32 v) { return __builtin_popcount(v); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __expf(float v) { return __builtin_expf(v); }
 inline u32 __byte_perm(u32 low, u32 high, u32 which) {
   u32 v = 0;
   for (int i = 0; i < 4; i++) v |= (((u64)high << 32 | low) >> (which >> i * 4 & 7) * 8 & 0xff) << i * 8;

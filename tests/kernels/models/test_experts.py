@@ -3,7 +3,7 @@ import torch
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.models.codes import fuse, pack_experts
-from gemmtune.kernels.models.experts import StackedLinear, routed_experts, swiglu
+from gemmtune.kernels.models.experts import Gate, StackedLinear, routed_experts
 from tests.kernels.models.writers import Sample
 
 EXPERTS, HIDDEN, WIDTH = 3, 128, 64
@@ -24,18 +24,19 @@ def stacks(request, device):
 
 def routing(ids, device):
     ids = torch.tensor(ids, dtype=torch.int32, device=device).view(-1, 2)
-    return torch.randn(len(ids), HIDDEN, device=device).half(), ids, torch.rand(ids.shape, device=device)
+    return torch.randn(len(ids), HIDDEN, device=device).half(), torch.rand(ids.shape, device=device), ids
 
 
 @pytest.mark.parametrize("ids", [[[2, 0], [0, 1], [1, 2]], [[1, 1]] * 3, [[-1, 2], [0, 7], [-1, -1]], []])
 def test_each_token_gets_the_weighted_sum_of_its_experts(stacks, ids, device):
-    (up, down), (x, topk_ids, weights) = stacks, routing(ids, device)
+    (up, down), (x, weights, topk_ids) = stacks, routing(ids, device)
     expected = torch.zeros(x.shape, device=device)
     for token, slot in ((topk_ids >= 0) & (topk_ids < EXPERTS)).nonzero().tolist():
         expert = ids[token][slot]
-        hidden = swiglu(up.dequantize(torch.float32)[expert] @ x[token].float() + up.bias[expert])
+        gate, linear = (up.dequantize(torch.float32)[expert] @ x[token].float() + up.bias[expert]).chunk(2)
+        hidden = gate * gate.sigmoid() * linear
         expected[token] += weights[token, slot] * (down.dequantize(torch.float32)[expert] @ hidden + down.bias[expert])
-    y = routed_experts(x, up, down, topk_ids, weights)
+    y = routed_experts(x, up, down, weights, topk_ids)
     torch.testing.assert_close(y, expected.half(), atol=0.002, rtol=0.002)
 
 
@@ -46,16 +47,20 @@ def test_it_compiles_to_one_graph(stacks, device):
     assert torch.equal(compiled(x, *stacks, *routes), routed_experts(x, *stacks, *routes))
 
 
-@pytest.mark.gpu
-def test_a_captured_graph_follows_new_routes():
-    stacks = stack(2 * WIDTH, HIDDEN, "cuda"), stack(HIDDEN, WIDTH, "cuda")
-    (x, ids, weights), graph = routing([[2, 0], [0, 1]], "cuda"), torch.cuda.CUDAGraph()
-    routed_experts(x, *stacks, ids, weights)
-    with torch.cuda.graph(graph):
-        y = routed_experts(x, *stacks, ids, weights)
-    ids.fill_(1)
-    graph.replay()
-    assert torch.equal(y, routed_experts(x, *stacks, ids, weights))
+@pytest.mark.parametrize(
+    ("kind", "settings", "gate"),
+    [
+        ("qwen3_moe", {}, Gate("silu")),
+        ("qwen3_moe", {"hidden_act": "gelu"}, Gate()),
+        ("gpt_oss", {}, Gate("swigluoai", interleaved=True)),
+        ("gpt_oss", {"swiglu_limit": 50.0}, Gate()),
+    ],
+)
+def test_only_a_gate_that_equals_an_epilogues_is_fused(transformers, kind, settings, gate):
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1, **settings)
+    with torch.device("meta"):
+        experts = transformers.AutoModel.from_config(config).layers[0].mlp.experts
+    assert Gate.of(experts) == gate
 
 
 def test_parts_that_cannot_share_a_gemm_are_refused():

@@ -13,6 +13,7 @@ from gemmtune.tuner.measure.workloads.grouped import GroupedWorkload
 WORKLOADS = {
     "int8": ("72x200", "--op int8 --dtype bf16", "floor"),
     "experts": ("72x256", "--op grouped --field experts=4", "loop"),
+    "moe up": ("128x256", "--op moe --field experts=4 --field top_k=2", "floor"),
     "list": ("72x100+9x256", "--op grouped --field bits=16", "loop"),
     "batched": ("72x256", "--op batched --field batch=3 --field transpose_a=true", "torch"),
     "int4x4": ("72x256", "--op int4x4", "torch"),
@@ -23,7 +24,7 @@ WORKLOADS = {
 def test_an_operation_is_tuned_queried_verified_and_served(run, tmp_path, device, name):
     shape, key, peer = WORKLOADS[name]
     run(f"tune --shape {shape} {key} --m 1,24 --trials 2 --device {device} -o table.json")
-    best = json.loads(run(f"best 17 72 {shape[-3:]} {key} --json").out)
+    best = json.loads(run(f"best 17 {shape.partition('x')[0]} {shape[-3:]} {key} --json").out)
     assert best["time_us"] > 0
     assert run("export").out == (tmp_path / "table.json").read_text()
     assert best["instance"] in run("export --format csv").out

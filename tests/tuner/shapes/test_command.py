@@ -69,15 +69,15 @@ FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128,
     ("config", "options", "advised"),
     [
         (DENSE | FP8, "", {"int4"}),
-        (DEEPSEEK | FP8, "--tp 2", {"int4", "grouped", "vllm-moe"}),
-        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "", {"int4", "grouped"}),
+        (DEEPSEEK | FP8, "--tp 2", {"int4", "moe", "vllm-moe"}),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "", {"int4", "moe"}),
         (quantized(GPTQ | {"bits": 3}), "", {"int4"}),
         (quantized(GPTQ | {"group_size": 16}), "", {"int4"}),
         (quantized(GPTQ | {"quant_method": "auto-round", "act_bits": 8}), "", {"int4"}),
         (quantized(compressed(type="float")), "--op int8", {"int8"}),
         (quantized(compressed(activations={"num_bits": 8})), "", {"int4"}),
         (DENSE | {"hidden_size": 1008, "intermediate_size": 1008}, "", {"int4"}),
-        (MIXTRAL | {"intermediate_size": 96}, "--tp 2", {"int4", "grouped"}),
+        (MIXTRAL | {"intermediate_size": 96}, "--tp 2", {"int4", "moe"}),
     ],
 )
 def test_the_options_that_a_refusal_advises_work(run, config, options, advised):

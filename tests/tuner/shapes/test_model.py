@@ -50,7 +50,7 @@ def test_several_tp_sizes_are_merged(source):
 
 def test_experts_count_once_a_block(source):
     down = by_layer(read(source(MIXTRAL)))["w2"]
-    assert (down.m, down.count, down.key.op, down.key.experts, down.top_k) == (None, 4, "grouped", 4, 2)
+    assert (down.m, down.count, down.key.op, down.key.experts, down.key.top_k) == (None, 4, "moe", 4, 2)
 
 
 def test_the_grouped_operation_takes_only_the_experts(source):

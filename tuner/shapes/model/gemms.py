@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL, TILE_K
 from gemmtune.kernels.core.keys.grouped import MAX_EXPERTS, GroupedKey
+from gemmtune.kernels.core.keys.moe import MoeKey
 from gemmtune.kernels.core.keys.registry import KEY_TYPES
 from gemmtune.kernels.core.validation import inside
 from gemmtune.kernels.formats.int4.format import Int4Key
@@ -42,7 +43,11 @@ def shapes(
     gemms = Counter(_gemms(linears, quantization))
     if quantization and not gemms:
         raise InputError("quantization_config leaves no layer of the language model quantised")
-    wanted = {gemm: count for gemm, count in gemms.items() if keys.op != GroupedKey.op or gemm.parts[0].experts}
+    wanted = {
+        gemm: count
+        for gemm, count in gemms.items()
+        if keys.op not in (GroupedKey.op, MoeKey.op) or gemm.parts[0].experts
+    }
     found, left_out = [], defaultdict[str, list[str]](list)
     for tp, (gemm, count) in ((tp, each) for tp in tps for each in wanted.items()):
         try:
@@ -87,7 +92,7 @@ def _scheme(linear: Linear, quantization: Quantization | None) -> Scheme | None:
 def _shape(gemm: Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> CountedShape:
     first, scheme, op = gemm.parts[0], gemm.scheme, keys.op
     if op == Int4Key.op:  # The config knows better.
-        op = Int8Key.op if scheme.bits == 8 else GroupedKey.op if first.experts else op
+        op = MoeKey.op if first.experts else Int8Key.op if scheme.bits == 8 else op
     if tp > 1 and first.split is None:
         raise _LeftOutError("neither the name nor the model's plan says how it is sharded; list the shard in a table")
     # A block's experts run as one, and their second GEMM is split along K.
@@ -95,14 +100,16 @@ def _shape(gemm: Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> Co
         raise _LeftOutError("act-order scatters each group over K, so a shard of K runs on the server's own kernel")
     shards = [shard(part, tp) for part in gemm.parts]
     n, k = sum(n for n, _ in shards), shards[0][1]
-    stated: Stated = *dtype, ("experts", first.experts)
+    stated: Stated = *dtype, ("experts", first.experts), *(first.role if op == MoeKey.op else ())
     if scheme is not _UNQUANTISED:
         stated = *stated, ("group_size", _stored_group(scheme, first.k, k)), ("zero_points", scheme.zero_points)
+        stated = *stated, ("bits", scheme.bits)
     # Every group size divides this K, so the key shows what the config, the caller and the defaults come to.
     group = keys.make(n, 2 * TILE_K, stated, op).fields.get("group_size", PER_CHANNEL)
     fitted: Stated = (("group_size", _fitted(int(group), first.k, k)),) if op in KEY_TYPES else ()
     key = keys.make(n, k, stated, op, fitted)
-    return CountedShape(key, count=count, layers=(gemm.name,), tp=(tp,), top_k=first.top_k)
+    top_k = 0 if op == MoeKey.op else first.top_k  # Its M is the tokens already.
+    return CountedShape(key, count=count, layers=(gemm.name,), tp=(tp,), top_k=top_k)
 
 
 def _stored_group(scheme: Scheme, k: int, shard_k: int) -> int:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gemmtune.tuner.shapes.counted import Stated
+
 Split = Literal["n", "k", "none"]  # The side that tensor parallelism divides.
 
 
@@ -20,6 +22,7 @@ class Linear:
     shared_heads: bool = False  # Ranks that outnumber these heads each hold a copy of one.
     experts: int = 0
     top_k: int = 0
+    role: Stated = ()  # The fields of a `moe` key that say which of a layer's GEMMs it is.
     is_head: bool = False
     block: str = field(default="", compare=False)  # such as model.layers.3; empty outside the blocks
     aliases: tuple[str, ...] = field(default=(), compare=False)  # The full names that a quantiser may know it by.

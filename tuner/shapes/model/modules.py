@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from gemmtune.kernels.models.quantization.scheme import HEAD
-from gemmtune.kernels.models.slots import Slot, expert_stacks, is_plain, routers, slots, top_k
+from gemmtune.kernels.models.slots import Slot, expert_stacks, is_plain, role, routers, slots, top_k
 from gemmtune.tuner.shapes.model import serving
 from gemmtune.tuner.shapes.model.building import WAY_OUT, build, named_class
 from gemmtune.tuner.shapes.model.linear import Linear
@@ -84,6 +84,7 @@ def _experts(model: Any, slot: Slot, stored: Sequence[str], is_nested: bool) -> 
             split="k" if leaf == "down_proj" else "n",
             experts=slot.shape[0],
             top_k=top_k(model, slot),
+            role=tuple(role(model, slot)._asdict().items()),
         )
 
 

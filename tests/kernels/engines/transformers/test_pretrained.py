@@ -127,7 +127,7 @@ def test_the_problems_to_tune_are_those_that_the_model_calls(dense, tmp_path, mo
     logits(model)
     called = {(each.key, each.m) for each in sources.read(tmp_path / "traffic.csv")}
     assert {(each.problem.key, each.problem.m) for each in Request(shapes=model, m=8).cells()} == called
-    assert {(key.op, m) for key, m in called} == {("int4", 8), ("grouped", 16)}
+    assert {(key.op, m) for key, m in called} == {("int4", 8), ("moe", 8)}
 
 
 def test_the_options_reach_each_layer_and_a_group_shrinks_to_fit_k(dense):

@@ -1,0 +1,1 @@
+"""A layer of routed experts: sorting, two GEMMs and a sum."""

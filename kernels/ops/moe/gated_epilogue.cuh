@@ -1,0 +1,48 @@
+// Stores activation(gate) * up, which is half as wide as the product.
+//
+// With PAIRED_TILES (tile_pairs.cuh), a warp's 16 columns are 8 of the gate in its low lanes, and the same 8 of up in its
+// high lanes. Otherwise the weights are interleaved, and a lane's two columns are a gate and its up.
+#pragma once
+#include "bias_epilogue.cuh"
+
+DEVICE float gated(float gate, float up) {
+  constexpr float OAI_LIMIT = 7, OAI_ALPHA = 1.702f;
+  if (SWIGLU_OAI) gate = min(gate, OAI_LIMIT), up = max(-OAI_LIMIT, min(up, OAI_LIMIT)) + 1;
+  return __fdividef(gate, 1 + __expf(-(SWIGLU_OAI ? OAI_ALPHA : 1) * gate)) * up;
+}
+
+template <int COLUMN_GAP>
+struct GatedEpilogue : BiasEpilogue<COLUMN_GAP> {
+  static_assert(COLUMN_GAP == 1);
+  using Base = BiasEpilogue<COLUMN_GAP>;
+  using Base::m;
+  using Base::n;
+  using Base::values;
+
+  DEVICE void start(float (&sums)[M_FRAGMENTS * 4], int token, int column, bool first_part) const {
+    if (PAIRED_TILES) column = column / 2 + lane_id() / 16 * (n / 2 - 8);
+    Base::start(sums, token, column, first_part);
+  }
+
+  // Every lane of the warp calls this.
+  DEVICE void store(int token, int column, float4 sums) const {
+    const int width = n / 2;
+    token += lane_id() % 4 * 2;
+    if (PAIRED_TILES) {
+      // The low lanes finish the first token, and the high lanes the second.
+      const bool is_high = lane_id() >= 16;
+      const float left = __shfl_xor_sync(ALL_LANES, is_high ? sums.x : sums.y, 16);
+      const float right = __shfl_xor_sync(ALL_LANES, is_high ? sums.z : sums.w, 16);
+      const u32 pair = round_to_pair(gated(is_high ? left : sums.x, is_high ? sums.y : left),
+                                     gated(is_high ? right : sums.z, is_high ? sums.w : right));
+      token += is_high, column = column / 2 + lane_id() % 16 / 4 * 2;
+      if (token < m && column < width) *(u32*)(values + (u64)token * width + column) = pair;
+    } else {
+      const u32 pair = round_to_pair(gated(sums.x, sums.z), gated(sums.y, sums.w));
+      column = column / 2 + lane_id() / 4;
+      u16* target = values + (u64)token * width + column;
+      if (token < m && column < width) target[0] = pair;
+      if (token + 1 < m && column < width) target[width] = pair >> 16;
+    }
+  }
+};
