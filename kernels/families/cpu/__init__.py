@@ -1,1 +1,1 @@
-"""Tiled torch operations with a real K split. They run on any torch device."""
+"""Native vector kernels for packed weights on a CPU, and tiled torch operations for the rest, on any device."""

@@ -12,12 +12,14 @@ import torch
 from gemmtune.kernels.core.keys.dense import TILE_K, TILE_N, DenseKey
 from gemmtune.kernels.core.keys.grouped import GroupedKey
 from gemmtune.kernels.core.problem import Device, Problem, ceil_div
-from gemmtune.kernels.families.cpu import native
+from gemmtune.kernels.families.cpu import in_torch, native
+from gemmtune.kernels.families.cpu.in_torch import Reader as Reader
+from gemmtune.kernels.families.cpu.schedule import Schedule
 from gemmtune.kernels.families.instance import Family, Footprint, K, Launch, Operands, TiledInstance, python_source_hash
 from gemmtune.kernels.formats.packed.layout import dequantize_tiles
+from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 
-# A block of the weights [N, K] in float32. Its slices start on whole tiles, and it may come with their padding.
-Reader = Callable[[slice, slice], torch.Tensor]
+_SOURCES = (*sorted(Path(__file__).parent.glob("*.py")), *native.SOURCES)
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class PackedReader:
 
 class Multiply(Protocol):
     def __call__(self, x: torch.Tensor, weights: Reader, out: torch.Tensor, *addends: torch.Tensor | None) -> None:
-        """out = x @ weights.T + addends, for matrices x and out."""
+        """out = x @ weights.T + addends, for matrices x and out. The rows of `out` are contiguous."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +50,15 @@ class CpuInstance(TiledInstance[K]):
 
     @classmethod
     def source_hash(cls) -> str:
-        return python_source_hash(Path(__file__), native.SOURCE)
+        return python_source_hash(*_SOURCES)
 
     def why_not(self, key: K, device: Device) -> str | None:
-        is_torch = device.arch != "cpu"
-        return "torch's order of summation depends on the batch" if key.batch_invariant and is_torch else None
+        is_refused = key.batch_invariant and device.arch != "cpu"
+        return "it keeps an order of summation only on a CPU" if is_refused else None
+
+    def summation_order(self, key: K, kbatch: int) -> str | None:
+        """The native kernel always keeps it, but the torch operations only for a key that asks."""
+        return f"cpu-{self._schedule(key, kbatch).parts(key.k)}" if key.batch_invariant else None
 
     def footprints(self, problem: Problem[K], kbatches: Sequence[int], device: Device) -> list[Footprint]:
         return [self.split_k_footprint(problem, kbatch, device, stages=1, warps=1) for kbatch in kbatches]
@@ -60,33 +66,24 @@ class CpuInstance(TiledInstance[K]):
     def load(self, problem: Problem[K], kbatch: int, device: torch.device) -> None:
         key = problem.key.dense() if isinstance(problem.key, GroupedKey) and problem.key.format else problem.key
         if device.type == "cpu" and isinstance(key, DenseKey):
-            native.kernel(key)
+            native.kernel(key, TORCH_DTYPES[key.dtype])
 
     def bind(self, problem: Problem[K], kbatch: int, operands: Operands) -> Launch:
-        return self.adapt(problem.key, functools.partial(self._run, kbatch))
+        return self.adapt(problem.key, functools.partial(self._run, self._schedule(problem.key, kbatch)))
 
-    @torch.inference_mode()
+    def _schedule(self, key: K, kbatch: int) -> Schedule:
+        return Schedule(self.block_m, self.block_n, self.block_k, kbatch, key.batch_invariant)
+
     def _run(
-        self, kbatch: int, x: torch.Tensor, weights: Reader, out: torch.Tensor, *addends: torch.Tensor | None
+        self, schedule: Schedule, x: torch.Tensor, weights: Reader, out: torch.Tensor, *addends: torch.Tensor | None
     ) -> None:
-        steps = ceil_div(x.shape[1], self.block_k)
-        count = min(kbatch, steps)
-        for rows in (slice(m, m + self.block_m) for m in range(0, len(x), self.block_m)):
-            if x.is_cpu and isinstance(weights, PackedReader) and (kernel := native.kernel(weights.key)):
-                sums = list(kernel.sums(x[rows], weights.tiles, self.block_n, self.block_k, count)[..., : out.shape[1]])
-            else:
-                parts = itertools.pairwise(steps * part // count * self.block_k for part in range(count + 1))
-                sums = [self._in_torch(x[rows].float(), weights, out.shape[1], *part) for part in parts]
-            added = [each.expand_as(out)[rows] for each in addends if each is not None]
-            out[rows] = functools.reduce(torch.add, sums + added)
-
-    def _in_torch(self, x: torch.Tensor, weights: Reader, n: int, first_k: int, last_k: int) -> torch.Tensor:
-        sums = x.new_zeros(len(x), n)
-        for column, k in itertools.product(range(0, n, self.block_n), range(first_k, last_k, self.block_k)):
-            columns, depth = slice(column, min(column + self.block_n, n)), x[:, k : k + self.block_k]
-            block = weights(columns, slice(k, k + self.block_k))[: columns.stop - column, : depth.shape[1]]
-            sums[:, columns].addmm_(depth, block.T)  # In place, so that autocast leaves it in fp32.
-        return sums
+        if not out.numel():
+            return
+        added = [each.expand_as(out) for each in addends if each is not None]
+        if x.is_cpu and isinstance(weights, PackedReader) and (kernel := native.kernel(weights.key, x.dtype)):
+            kernel(schedule, x, weights.tiles, out, added)
+        else:
+            in_torch.multiply(schedule, x, weights, out, added)
 
 
 def family(adapt: Callable[[K, Multiply], Launch]) -> Family:

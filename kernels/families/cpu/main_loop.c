@@ -1,199 +1,99 @@
-// Float activations times packed integer weights, in the compiler's vector extensions: AVX-512, AVX2, NEON or SSE.
+// out = x @ weights.T + addends, for packed weights, on OpenMP's threads.
 //
-// Vectors run along K in the order that the codes are packed in, and native.py puts the activations in that order, so
-// decoding needs no shuffle. Four columns are taken at a time. For a few tokens they are decoded in registers, and
-// for more into a panel that stays in L1.
-// The order of a sum depends on `block_tiles` and `parts`, and on neither the tokens nor the threads.
-#include <stdint.h>
-#include <string.h>
+// The order of a sum depends on `parts` alone: not on the block sizes, the tokens or the threads.
+#include <stdbool.h>
+#include <stdlib.h>
 
-#if defined(__AVX512F__)
-#include <immintrin.h>
-enum { LANES = 16, TOKENS = 6 };
-#elif defined(__AVX2__)
-enum { LANES = 8, TOKENS = 3 };
-#elif defined(__aarch64__)
-enum { LANES = 4, TOKENS = 6 };
-#else
-enum { LANES = 4, TOKENS = 2 };
-#endif
+#include "matrix.h"
+#include "micro_kernel.h"
 
-// formats/packed/layout.py draws a tile. In each of its loads, a pair of columns has 16 words, whose codes alternate
-// between the two.
-enum { TILE_N = 64, TILE_K = 128, COLUMNS = 4, MAX_BLOCK_TILES = 8, CACHE_LINE = 64 };
-enum { LOADS = BITS / 2, PAIR_WORDS = 16, WORD_CODES = 32 / BITS, CODE_BYTES = TILE_N * TILE_K * BITS / 8 };
-enum { TILE_VECTORS = TILE_K / LANES, TILE_SCALES = TILE_GROUPS * TILE_N };
-
-typedef float Floats __attribute__((vector_size(LANES * 4), aligned(4)));
-typedef int32_t Ints __attribute__((vector_size(LANES * 4), aligned(1)));
-typedef float Four __attribute__((vector_size(16), aligned(4)));
-static const int32_t LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
-
+// native.py fills this as an array of 64-bit integers.
 typedef struct {
-  const float* x;        // [m, k_tiles * TILE_K]
-  const uint8_t* tiles;  // [n_tiles, k_tiles, tile_bytes]
-  float* sums;           // [parts, m, n_tiles * TILE_N], all zero
-  int64_t m, n_tiles, k_tiles, tile_bytes, is_bf16, has_zero_points;
-  int64_t task_tiles, block_tiles, parts, threads;  // along N for each task, and along K for each panel
+  Weights weights;
+  int64_t m, n, k, block_m, block_n, block_k, parts, threads, addend_count;
+  Matrix x, out, addends[];
 } Arguments;
 
-// A weight is code * scale + offset, exactly.
+// A block of tokens. Its scratch has their rows innermost, as a fragment takes them.
 typedef struct {
-  float scales[TILE_SCALES], offsets[TILE_SCALES];
-} Affine;
-
-INLINE float from_bits(uint32_t bits) {
-  float value;
-  memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
-// A finite fp16 is the float with the same fields, times the difference between the two exponents' biases.
-INLINE float widen(uint32_t half, int is_bf16) {
-  return is_bf16 ? from_bits(half << 16) : from_bits((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
-}
-
-static void read_affine(const Arguments* a, const uint8_t* tile, Affine* restrict affine) {
-  uint16_t scales[TILE_SCALES];
-  uint8_t zeros[TILE_SCALES];
-  memcpy(scales, tile + CODE_BYTES, sizeof scales);
-  memset(zeros, 1 << (BITS - 1), sizeof zeros);
-  if (a->has_zero_points) memcpy(zeros, tile + CODE_BYTES + sizeof scales, sizeof zeros);
-  for (int i = 0; i < TILE_SCALES; i++) {
-    affine->scales[i] = widen(scales[i], a->is_bf16);
-    affine->offsets[i] = -affine->scales[i] * zeros[i];
-  }
-}
-
-// A row of tiles, for four of its columns.
-typedef struct {
-  const uint8_t *tiles, *next;
-  const Affine* affines;
-  int64_t tile_bytes, count, column;
+  int64_t first_row, m, n_tiles, k_tiles;
+  Activations* x;   // [k_tiles][m]
+  Columns* totals;  // [parts][n_tiles * TILE_FRAGMENTS][m]
 } Block;
 
-// A column's value for each lane. Where a load spans two groups, every other pair of words is in the second.
-INLINE Floats by_lane(const float* values, int load, int column) {
-  const float* own = values + load * TILE_GROUPS / LOADS * TILE_N + column;
-  const Floats first = own[0] - (Floats){0};
-  if (TILE_GROUPS <= LOADS) return first;
-  const Ints is_second = (*(const Ints*)LANE_NUMBERS & 2) > 0;
-  return (Floats)(((Ints)first & ~is_second) | ((Ints)(own[TILE_N] - (Floats){0}) & is_second));
-}
-
-// Vector `v` of a tile's weights, for column `c` of the block.
-INLINE Floats decode(Block block, int tile, int v, int c) {
-  const int load = v / (TILE_VECTORS / LOADS), code = v / (PAIR_WORDS / LANES) % (WORD_CODES / 2) * 2 + c % 2;
-  const uint8_t* words = block.tiles + tile * block.tile_bytes + load * CODE_BYTES / LOADS;
-  const Ints codes = ((const Ints*)(words + (block.column / 2 + c / 2) * PAIR_WORDS * 4))[v % (PAIR_WORDS / LANES)];
-  const Floats scale = by_lane(block.affines[tile].scales, load, block.column + c);
-  const Floats offset = by_lane(block.affines[tile].offsets, load, block.column + c);
-#if defined(__AVX512F__) && BITS == 4 && TILE_GROUPS <= 2
-  // A vector holds the weights of all 16 codes, and a look-up ignores an index's upper bits.
-  const Floats weights = __builtin_convertvector(*(const Ints*)LANE_NUMBERS, Floats) * scale + offset;
-  return _mm512_permutexvar_ps((__m512i)(codes >> code * BITS), weights);
-#else
-  return __builtin_convertvector(codes >> code * BITS & ((1 << BITS) - 1), Floats) * scale + offset;
-#endif
-}
-
-// Four columns read a little of each tile, which no hardware prefetcher follows. So fetch as much of the next block.
-INLINE void prefetch(Block block, int tile) {
-  const uint8_t* ahead = block.next + tile * block.tile_bytes + block.column * block.tile_bytes / TILE_N;
-  UNROLL for (int byte = 0; byte <= CODE_BYTES * COLUMNS / TILE_N; byte += CACHE_LINE) {
-    __builtin_prefetch(ahead + byte, 0, 2);
+// Puts K in the order of the codes, which moves pairs of values within an MMA.
+static void read_activations(const Arguments* a, const Block* b, int64_t k_tile) {
+  enum { PAIR_STEPS = 2 / STEP_K, MMA_PAIRS = MMA_K / 2 };
+  for (int64_t t = 0, row = b->first_row; t < b->m; t++, row++) {
+    Activations in_order;
+    for (int64_t i = 0, k = k_tile * TILE_K; i < TILE_K; i += LANES, k += LANES) {
+      if (BF16_DOT) {
+        *(Halves*)(in_order + i / 2) = __builtin_convertvector(load_bits(&a->x, row, k, a->k - k), Halves);
+      } else {
+        *(Floats*)(in_order + i) = load(&a->x, row, k, a->k - k);
+      }
+    }
+    for (int first = 0; first < TILE_K / 2; first += MMA_PAIRS) UNROLL for (int i = 0; i < MMA_PAIRS; i++) {
+        const float* pair = in_order + (first + i % 2 * MMA_QUADS + i / 2) * PAIR_STEPS;
+        memcpy(b->x[k_tile * b->m + t] + (first + i) * PAIR_STEPS, pair, PAIR_STEPS * sizeof(float));
+      }
   }
 }
 
-INLINE void add_products(const Arguments* a, int tokens, const float* x, const Floats* weights,
-                         Floats sums[][COLUMNS]) {
-  UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int c = 0; c < COLUMNS; c++) {
-    sums[t][c] += *(const Floats*)(x + t * a->k_tiles * TILE_K) * weights[c];
-  }
-}
-
-// Each column's sum over its lanes.
-INLINE Four reduce(const Floats* sums) {
-  Four folded[COLUMNS] = {0}, total = {0};
-  UNROLL for (int c = 0; c < COLUMNS; c++) UNROLL for (int i = 0; i < LANES; i += 4) {
-    folded[c] += (Four){sums[c][i], sums[c][i + 1], sums[c][i + 2], sums[c][i + 3]};
-  }
-  UNROLL for (int i = 0; i < 4; i++) total += (Four){folded[0][i], folded[1][i], folded[2][i], folded[3][i]};
-  return total;
-}
-
-// Without a panel it decodes the block itself. `tokens` is a constant where this is inlined, to keep sums in registers.
-INLINE void multiply(const Arguments* a, int tokens, const float* x, Block block, Floats (*panel)[COLUMNS],
-                     float* out) {
-  Floats sums[TOKENS][COLUMNS] = {0};
-  if (panel) {
-    for (int v = 0; v < block.count * TILE_VECTORS; v++) add_products(a, tokens, x + v * LANES, panel[v], sums);
-  } else {
-    for (int tile = 0; tile < block.count; tile++) {
-      prefetch(block, tile);
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        Floats weights[COLUMNS];
-        UNROLL for (int c = 0; c < COLUMNS; c++) weights[c] = decode(block, tile, v, c);
-        add_products(a, tokens, x + tile * TILE_K + v * LANES, weights, sums);
+// One thread's task: block_n columns by one part of K. The columns share block_k activations at a time, in cache.
+static void multiply_part(const Arguments* a, const Block* b, int64_t first_n, int64_t part) {
+  const Weights* w = &a->weights;
+  const int64_t last_n = min(first_n + a->block_n / TILE_N, b->n_tiles), tile_totals = TILE_FRAGMENTS * b->m;
+  const int64_t part_end = b->k_tiles * (part + 1) / a->parts;
+  Columns* totals = b->totals + part * b->n_tiles * tile_totals;
+  memset(totals + first_n * tile_totals, 0, (last_n - first_n) * tile_totals * sizeof(Columns));
+  for (int64_t first_k = b->k_tiles * part / a->parts, last_k; first_k < part_end; first_k = last_k) {
+    last_k = min(first_k + a->block_k / TILE_K, part_end);
+    for (int64_t n = first_n; n < last_n; n++) {
+      const uint8_t* next_row = n + 1 < last_n ? tile_at(w, n + 1, first_k) : tile_at(w, first_n, last_k);
+      for (int64_t k = first_k; k < last_k; k++) {
+        const uint8_t* ahead = k + 1 < last_k ? tile_at(w, n, k + 1) : next_row;
+        multiply_tile(w, n, k, ahead, b->m, b->x + k * b->m, totals + n * tile_totals);
       }
     }
   }
-  UNROLL for (int t = 0; t < tokens; t++) * (Four*)(out + t * a->n_tiles * TILE_N) += reduce(sums[t]);
 }
 
-static void multiply_through_panel(const Arguments* a, const float* x, Block block, float* out) {
-  _Alignas(CACHE_LINE) Floats panel[MAX_BLOCK_TILES * TILE_VECTORS][COLUMNS];
-  for (int tile = 0; tile < block.count; tile++) {
-    prefetch(block, tile);
-    Floats(*restrict own)[COLUMNS] = panel + tile * TILE_VECTORS;
-    UNROLL for (int c = 0; c < COLUMNS; c++) {
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) own[v][c] = decode(block, tile, v, c);
-    }
-  }
-  int64_t t = 0;
-  UNROLL for (int tokens = TOKENS; tokens > 0; tokens--) {
-    for (; t + tokens <= a->m; t += tokens) {
-      multiply(a, tokens, x + t * a->k_tiles * TILE_K, block, panel, out + t * a->n_tiles * TILE_N);
-    }
-  }
-}
-
-// A row of `count` tiles, by every token.
-static void multiply_tiles(const Arguments* a, const float* x, const uint8_t* tiles, const uint8_t* next, int count,
-                           float* out) {
-  Affine affines[MAX_BLOCK_TILES];
-  for (int tile = 0; tile < count; tile++) read_affine(a, tiles + tile * a->tile_bytes, affines + tile);
-  for (Block block = {tiles, next, affines, a->tile_bytes, count, 0}; block.column < TILE_N; block.column += COLUMNS) {
-    if (a->m == 1) {
-      multiply(a, 1, x, block, NULL, out + block.column);
-    } else if (a->m == 2) {
-      multiply(a, 2, x, block, NULL, out + block.column);
-    } else {
-      multiply_through_panel(a, x, block, out + block.column);
-    }
-  }
-}
-
-INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-
-void gemm(const Arguments* a) {
-  const int64_t steps = (a->k_tiles + a->block_tiles - 1) / a->block_tiles;
-  const int64_t n_blocks = (a->n_tiles + a->task_tiles - 1) / a->task_tiles, tasks = n_blocks * a->parts;
-#pragma omp parallel for schedule(dynamic) num_threads(a->threads) if (tasks > 1)
-  for (int64_t task = 0; task < tasks; task++) {
-    const int64_t part = task % a->parts, first = task / a->parts * a->task_tiles;
-    const int64_t last = min(first + a->task_tiles, a->n_tiles) - 1, row_bytes = a->k_tiles * a->tile_bytes;
-    for (int64_t step = steps * part / a->parts; step < steps * (part + 1) / a->parts; step++) {
-      const int64_t k = step * a->block_tiles;
-      for (int64_t n = first; n <= last; n++) {  // These share activations, in L2.
-        const uint8_t* tiles = a->tiles + n * row_bytes + k * a->tile_bytes;
-        const uint8_t* next =
-            tiles + (n < last ? row_bytes : a->block_tiles * a->tile_bytes - (last - first) * row_bytes);
-        float* out = a->sums + (part * a->m * a->n_tiles + n) * TILE_N;
-        multiply_tiles(a, a->x + k * TILE_K, tiles, next, min(a->block_tiles, a->k_tiles - k), out);
+// Adds the parts and then the addends, and rounds once.
+static void write_outputs(const Arguments* a, const Block* b, int64_t fragment) {
+  const Words interleaved = lane_numbers() / 2 + lane_numbers() % 2 * LANES;
+  for (int64_t t = 0, row = b->first_row; t < b->m; t++, row++) {
+    for (int64_t v = 0, n = fragment * FRAGMENT_N; v < VECTORS && n < a->n; v++, n += LANES) {
+      Floats sum = {0};
+      for (int64_t part = 0; part < a->parts; part++) {
+        const Floats* pairs = b->totals[(part * b->n_tiles * TILE_FRAGMENTS + fragment) * b->m + t] + v / 2 * 2;
+        sum += (Floats)shuffle((Words)pairs[0], (Words)pairs[1], interleaved + (uint32_t)(v % 2 * LANES / 2));
       }
+      for (int i = 0; i < a->addend_count; i++) sum += load(&a->addends[i], row, n, a->n - n);
+      store(&a->out, row, n, a->n - n, sum);
     }
   }
+}
+
+// False if there is no memory for the scratch.
+bool gemm(const Arguments* a) {
+  const int64_t n_tiles = ceil_div(a->n, TILE_N), k_tiles = ceil_div(a->k, TILE_K), rows = min(a->m, a->block_m);
+  const int64_t fragments = n_tiles * TILE_FRAGMENTS;
+  const size_t row_bytes = k_tiles * sizeof(Activations) + a->parts * fragments * sizeof(Columns);
+  Activations* x = aligned_alloc(CACHE_LINE, rows * row_bytes);
+  if (!x) return false;
+#pragma omp parallel num_threads(a->threads) if (a -> n > a->block_n || a->parts > 1)
+  for (int64_t row = 0; row < a->m; row += rows) {
+    const Block block = {row, min(rows, a->m - row), n_tiles, k_tiles, x, (Columns*)(x + rows * k_tiles)};
+#pragma omp for
+    for (int64_t k = 0; k < k_tiles; k++) read_activations(a, &block, k);
+#pragma omp for collapse(2) schedule(dynamic)
+    for (int64_t n = 0; n < n_tiles; n += a->block_n / TILE_N) {
+      for (int64_t part = 0; part < a->parts; part++) multiply_part(a, &block, n, part);
+    }
+#pragma omp for nowait  // The next block's first barrier comes before it writes any totals.
+    for (int64_t fragment = 0; fragment < fragments; fragment++) write_outputs(a, &block, fragment);
+  }
+  free(x);
+  return true;
 }

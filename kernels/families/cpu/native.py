@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import math
 import os
 import platform
 import shlex
+import struct
 import subprocess
 import tempfile
 import warnings
@@ -15,73 +17,85 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from gemmtune.kernels.core.files import write_atomically
-from gemmtune.kernels.core.keys.dense import TILE_K, TILE_N, DenseKey
+from gemmtune.kernels.core.keys.dense import DenseKey
 from gemmtune.kernels.cuda.compiler import cache_folder
-from gemmtune.kernels.formats.packed.layout import code_offsets
+from gemmtune.kernels.families.cpu.macros import macros
+from gemmtune.kernels.families.cpu.schedule import Schedule
+from gemmtune.kernels.families.instance import python_source_hash
 
-SOURCE = Path(__file__).with_name("main_loop.c")
-FORMATS = ("int4", "int8")
+MAIN_LOOP = Path(__file__).with_name("main_loop.c")
+SOURCES = (MAIN_LOOP, *sorted(MAIN_LOOP.parent.glob("*.h")))
 # By torch's name for what the CPU has. Any other gets its architecture's baseline, which on Arm is NEON.
-INSTRUCTIONS = {"AVX512": ("-mavx512f", "-mavx512vl", "-mfma"), "AVX2": ("-mavx2", "-mfma")}
-OPTIONS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared")
-_PAIR_WORDS = 16
+INSTRUCTIONS = {"AVX512": ("-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"), "AVX2": ("-mavx2", "-mfma")}
+# Where it may replace temporaries (TER), gcc moves all of a loop's loads ahead of its arithmetic, and spills.
+OPTIONS = ("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-tree-ter", "-fopenmp", "-fPIC", "-shared")
+_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}  # matrix.h's
 
 
 class Kernel(NamedTuple):
-    key: DenseKey  # Its sizes play no part.
-    entry: Callable[[object], None]
-    order: torch.Tensor  # of a tile's values of K, as the codes are decoded
+    entry: Callable[[bytes], bool]
+    format: tuple[int, int, int]  # the end of decoder.h's Weights
 
-    def sums(self, x: torch.Tensor, tiles: torch.Tensor, block_n: int, block_k: int, parts: int) -> torch.Tensor:
-        """x @ weights.T in float32, as [parts of K, M, N], with N padded to whole tiles."""
-        key, (m, k), (n_tiles, k_tiles, tile_bytes) = self.key, x.shape, tiles.shape
-        if k % TILE_K:
-            x = F.pad(x, (0, -k % TILE_K))
-        x = x.reshape(-1, TILE_K).float().gather(1, self.order.expand(m * k_tiles, -1))
-        sums = x.new_zeros(parts, m, n_tiles * TILE_N)
-        arguments = (
-            *(x.data_ptr(), tiles.data_ptr(), sums.data_ptr()),
-            *(m, n_tiles, k_tiles, tile_bytes, key.dtype == "bf16", key.zero_points),
-            *(block_n // TILE_N, block_k // TILE_K, parts, torch.get_num_threads()),
+    def __call__(
+        self, schedule: Schedule, x: torch.Tensor, tiles: torch.Tensor, out: torch.Tensor, addends: list[torch.Tensor]
+    ) -> None:
+        """out = x @ weights.T + addends. Those have the shape of `out`, whose rows are contiguous."""
+        inputs = [each if each.stride(1) == 1 else each.contiguous() for each in (x, *addends)]
+        (m, n), k, row_bytes = out.shape, x.shape[1], math.prod(tiles.shape[1:])
+        values = [tiles.data_ptr(), row_bytes, *self.format, m, n, k]
+        values += (
+            schedule.block_m,
+            schedule.block_n,
+            schedule.block_k,
+            schedule.parts(k),
+            torch.get_num_threads(),
+            len(addends),
         )
-        self.entry((ctypes.c_int64 * len(arguments))(*arguments))
-        return sums
+        for each in (inputs[0], out, *inputs[1:]):
+            values += each.data_ptr(), each.stride(0) * each.element_size(), _TYPES[each.dtype]
+        if not self.entry(struct.pack(f"{len(values)}q", *values)):
+            raise MemoryError(f"there is no memory for the sums of {min(m, schedule.block_m)} rows of {n}")
 
 
 @functools.lru_cache(maxsize=4096)
-def kernel(key: DenseKey) -> Kernel | None:
-    """None for other weight formats, and where nothing can be compiled."""
-    if key.op not in FORMATS or not (library := _library(options(key, torch.backends.cpu.get_cpu_capability()))):
+def kernel(key: DenseKey, activations: torch.dtype) -> Kernel | None:
+    """None where it cannot read the format, or cannot be compiled."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    flags = options(key, capability, capability == "AVX512" and activations == torch.bfloat16 and _has_fast_bf16_dot())
+    if flags is None or (library := _library(flags)) is None:
         return None
-    return Kernel(key, library.gemm, _order(type(key)))
+    library.gemm.restype = ctypes.c_bool
+    return Kernel(library.gemm, (key.tile_bytes, key.tile_groups, key.dtype == "bf16"))
+
+
+def options(key: DenseKey, capability: str, bf16_dot: bool = False) -> tuple[str, ...] | None:
+    if (defined := macros(key, bf16_dot)) is None:
+        return None
+    instructions = *INSTRUCTIONS.get(capability, ()), *["-mavx512bf16"] * bool(defined["BF16_DOT"])
+    return *OPTIONS, *instructions, *(f"-D{name}={value}" for name, value in defined.items())
 
 
 @functools.cache
-def _order(key_type: type[DenseKey]) -> torch.Tensor:
-    with torch.device("cpu"):
-        word_codes, places = 32 // key_type.format.bits, code_offsets(key_type(TILE_N, TILE_K))[0]
-    load, word, code = places // (word_codes * _PAIR_WORDS), places // word_codes % _PAIR_WORDS, places % word_codes
-    return ((load * word_codes + code) * _PAIR_WORDS + word).argsort()
-
-
-def options(key: DenseKey, capability: str) -> tuple[str, ...]:
-    return *OPTIONS, *INSTRUCTIONS.get(capability, ()), f"-DBITS={key.bits}", f"-DTILE_GROUPS={key.tile_groups}"
+def _has_fast_bf16_dot() -> bool:
+    """On AMD's cores the instruction does twice the work of a multiply-add in the same time. Intel's is unmeasured."""
+    with contextlib.suppress(OSError):
+        return {"AuthenticAMD", "avx512_bf16"} <= set(Path("/proc/cpuinfo").read_text().split())
+    return False
 
 
 @functools.cache
 def _library(options: Sequence[str]) -> ctypes.CDLL | None:
     command = [*shlex.split(os.environ.get("CC") or "cc"), *options]
-    digest = hashlib.sha256(f"{SOURCE.read_text()} {command} {platform.machine()}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{python_source_hash(*SOURCES)} {command} {platform.machine()}".encode()).hexdigest()
     cached = cache_folder() / f"{digest[:32]}.so"
     with contextlib.suppress(OSError):
         return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, cached.name)
         try:
-            subprocess.run([*command, SOURCE, "-o", built], check=True, capture_output=True)
+            subprocess.run([*command, MAIN_LOOP, "-o", built], check=True, capture_output=True)
             library = ctypes.CDLL(str(built))
         except (OSError, subprocess.CalledProcessError):
             _warn_once(command[0])
