@@ -41,9 +41,18 @@ using ProblemVisitor = {self.visitor.name}<Parts...>;
 """
 
 
+class DecoderOnly(NamedTuple):
+    """The components of a kernel that multiplies nothing."""
+
+    decoder: CudaType
+
+    def header(self) -> str:
+        return f'#pragma once\n#include "{self.decoder.header.name}"\nusing Decoder = {self.decoder.name};\n'
+
+
 class Source(NamedTuple):
     path: Path
-    components: Components | None = None
+    components: Components | DecoderOnly | None = None
 
 
 def included(name: str, header: str) -> CudaType:

@@ -41,18 +41,24 @@ def on_device(index: int) -> Iterator[None]:
         cu.cuCtxPopCurrent()
 
 
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate device memory while a graph is being captured."""
+    mode = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)
+
+
 @functools.cache
 def load(cubin: bytes, entry: str, shared_bytes: int, index: int) -> Any:
     """Modules stay loaded for good, since captured graphs point into them."""
-    mode = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-    try:
-        with on_device(index):
-            function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(cubin)), entry.encode()))
-            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(cu.cuFuncSetAttribute(function, limit, shared_bytes))
-            return function
-    finally:
-        cu.cuThreadExchangeStreamCaptureMode(mode)
+    with relaxed_capture(), on_device(index):
+        function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(cubin)), entry.encode()))
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(cu.cuFuncSetAttribute(function, limit, shared_bytes))
+        return function
 
 
 @functools.cache

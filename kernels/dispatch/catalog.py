@@ -85,9 +85,10 @@ def competitors(
 def candidates(
     problem: Problem[Key], device: Device, family: str | None = None, in_order: str | None = None
 ) -> Mapping[Config, Footprint | None]:
-    """Every distinct valid config, less the M tiles that plainly cannot win."""
+    """Every distinct valid config, less the instances and M tiles that plainly cannot win."""
     found: dict[Config, Footprint | None] = {}
-    for instance in _with_useful_tiles(problem, competitors(problem.key, device, family, in_order)):
+    able = competitors(problem.key, device, family, in_order)
+    for instance in _with_useful_tiles(problem, [each for each in able if each.may_win(problem, device)] or able):
         name, kbatches = instance.name, _kbatches(instance, problem.key, in_order)[::-1]
         pairs = zip(kbatches, instance.footprints(problem, kbatches, device), strict=True)
         # KBatch is an upper limit, so several values may give the same launch. Keep the smallest.

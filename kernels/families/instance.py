@@ -78,6 +78,10 @@ class Instance(ABC, Generic[K]):
         """Why this cannot run `key`, if so. An instance that can run a key does so at every M."""
         return None
 
+    def may_win(self, problem: Problem[K], device: Device) -> bool:
+        """Whether it is worth a trial. If no instance of a search is, all are tried."""
+        return True
+
     def summation_order(self, key: K, kbatch: int) -> str | None:
         """Names the order in which a row's products are added, if that depends neither on M nor on the other rows.
 

@@ -23,11 +23,12 @@ class Kernel:
 
     @classmethod
     def of(cls, key: DenseKey, config: Config, device: Device) -> "Kernel":
-        instance = catalog.instances(key).get(config.instance)
-        reason = catalog.why_not(config, key, device)
-        if reason or not isinstance(instance, NvrtcInstance):
-            cause = reason or "only the hopper and ampere families have cubins"
-            raise InputError(f"{config} cannot be embedded for {key}: {cause}. Tune it again, or select other rows")
+        refusal = f"{config} cannot be embedded for {key}"
+        if reason := catalog.why_not(config, key, device):
+            raise InputError(f"{refusal}: {reason}. Tune it again, or select other rows")
+        if not isinstance(instance := catalog.instances(key)[config.instance], NvrtcInstance):
+            way_out = f"Run `gemmtune deny '{instance.family}-*'` and tune again, or select other rows"
+            raise InputError(f"{refusal}: only the hopper and ampere families have cubins. {way_out}")
         x = torch.empty(1, key.k, device="meta")
         return cls(instance, instance.launch_spec(Problem(key, 1), config.kbatch, [x], device))
 

@@ -5,7 +5,7 @@ struct Arguments {
   unsigned* sink;  // null, which the compiler cannot know
 };
 
-extern "C" __global__ void gemm(const Arguments args) {
+extern "C" __global__ void gemmtune_floor(const Arguments args) {
   unsigned seen = 0;
   const unsigned long long stride = gridDim.x * blockDim.x;
 #pragma unroll 8

@@ -12,6 +12,7 @@ from gemmtune.kernels.cuda.launch_spec import SCRATCH, Pointer, Struct
 from gemmtune.kernels.families.ampere import instances as ampere
 from gemmtune.kernels.families.binding import Binding, MainLoop, Matrix, WeightTile
 from gemmtune.kernels.families.cpu import instances as cpu
+from gemmtune.kernels.families.cublas import instances as cublas
 from gemmtune.kernels.families.hopper import instances as hopper
 from gemmtune.kernels.families.instance import Kernels, Launch, Operands
 from gemmtune.kernels.families.strides import Layout, as_rows, row_stride
@@ -26,7 +27,8 @@ def kernels(key: DenseKey) -> Kernels:
 def _kernels(key_type: type[DenseKey]) -> Kernels:
     binding = DenseBinding(key_type.format)
     cuda = hopper.family(binding, widest_key(key_type)), ampere.family(binding, TILE_K, ampere.PACKED)
-    return Kernels(*cuda, *[triton.FAMILY] * (key_type.op in triton.FORMATS), cpu.family(_on_cpu))
+    portable = [triton.FAMILY] * (key_type.op in triton.FORMATS)
+    return Kernels(*cuda, cublas.family(binding), *portable, cpu.family(_on_cpu))
 
 
 def widest_key(key_type: type[DenseKey]) -> DenseKey:
