@@ -7,12 +7,10 @@ import numpy as np
 
 from gemmtune.kernels.core.buckets import bucket_above
 from gemmtune.kernels.core.problem import Config, Device, Key, Problem
-from gemmtune.kernels.dispatch import catalog
-from gemmtune.kernels.dispatch.cost import CostModel, Launches
+from gemmtune.kernels.dispatch import catalog, correction
+from gemmtune.kernels.dispatch.cost import Launches
 
 CHOICES = 4
-
-_model = functools.cache(CostModel.shipped)
 
 
 def fallbacks(
@@ -36,7 +34,7 @@ def last_resorts(problem: Problem[Key], device: Device, in_order: str | None = N
 
 def forget() -> None:
     """For when the cost model has been fitted again."""
-    _model.cache_clear()
+    correction.shipped.cache_clear()
     ranked.cache_clear()
 
 
@@ -45,7 +43,8 @@ def ranked(problem: Problem[Key], device: Device, family: str | None, in_order: 
     """The best config of each of a few instances, fastest first, with its expected time in microseconds."""
     space = catalog.candidates(problem, device, family, in_order)
     modelled = [(config, footprint) for config, footprint in space.items() if footprint]
-    times = _model().time_us(Launches.of(problem, device, [footprint for _, footprint in modelled]))
+    launches = Launches.of(problem, device, [footprint for _, footprint in modelled])
+    times = correction.expected_us(problem.key, device, launches)
     expected = {modelled[index][0]: float(times[index]) for index in np.argsort(times, kind="stable").tolist()}
     best: dict[str, Config] = {}
     for config in (*expected, *space):

@@ -13,7 +13,8 @@ from gemmtune.kernels.core.keys.dense import DenseKey
 from gemmtune.kernels.core.problem import MAX_SIDE, Config, Device, Problem
 from gemmtune.kernels.core.table import Row, rejoined
 from gemmtune.kernels.dispatch import catalog
-from gemmtune.kernels.dispatch.cost import Array, CostModel, Launches
+from gemmtune.kernels.dispatch.correction import expected_us
+from gemmtune.kernels.dispatch.cost import Array, Launches
 from gemmtune.kernels.families.nvrtc import NvrtcInstance
 
 KERNELS_BY_PARITY = (16, 3)  # An odd N needs kernels of its own, and is rare.
@@ -45,7 +46,7 @@ def _times(instance: NvrtcInstance[Any], problems: Sequence[Problem[DenseKey]], 
     """For each problem and KBatch."""
     footprints = ((each, instance.footprints(each, instance.kbatches, device)) for each in problems)
     launches = Launches.stack([Launches.row(problem, device, each) for problem, own in footprints for each in own])
-    return CostModel.shipped().time_us(launches).reshape(len(problems), -1)
+    return expected_us(problems[0].key, device, launches).reshape(len(problems), -1)
 
 
 def _best_few(

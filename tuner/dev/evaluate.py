@@ -1,25 +1,31 @@
-"""Figures for docs/performance.md: python -m gemmtune.tuner.dev.evaluate search|tuning|tables|model"""
+"""Figures for docs/performance.md: python -m gemmtune.tuner.dev.evaluate search|fallback|tuning|tables|model"""
 
 import functools
+import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Annotated
 
 import torch
 import typer
 
 from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.buckets import MAX_M
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.core.table import Table
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import dispatcher
 from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.tuner.cli import display
+from gemmtune.tuner.dev import fitting
 from gemmtune.tuner.measure import bench, timer, workloads
 from gemmtune.tuner.measure.local import LocalWorker
+from gemmtune.tuner.search import history
 from gemmtune.tuner.search.screening import Screening
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import trained_ranker
@@ -38,7 +44,7 @@ app = typer.Typer(add_completion=False)
 
 @app.command()
 def search() -> None:
-    """On unseen shapes: the default search against an exhaustive one, and the fallback against the former."""
+    """On unseen shapes: the default search against an exhaustive one, and likewise the fallback."""
     keys = keys_for(UNSEEN_SHAPES, None, "int4", {})
     searched, untuned = [], []
     with LocalWorker(devices.find_device("cuda")) as worker:
@@ -50,11 +56,32 @@ def search() -> None:
             list(screening.run())
             for problem in problems:
                 found = Race(worker, problem, screening.fastest(problem, CHALLENGERS)).fastest()
-                searched += regrets(problem, [found], exhaustive_winner(problem, worker), worker)
-                if problem.m <= 128:
-                    untuned += regrets(problem, fallbacks(problem, device)[:1], found, worker)
+                both = regrets(
+                    problem, [found, fallbacks(problem, device)[0]], exhaustive_winner(problem, worker), worker
+                )
+                searched.append(both[0])
+                untuned += both[1:] if problem.m <= 128 else ()
+                print(f"{problem}: the search loses {both[0].loss:.1%}, the fallback {both[1].loss:.1%}", flush=True)
     display.regrets(searched, *mean_and_worst(searched))
-    print("Against the tuned config, the fallback", _LOSS.format(*mean_and_worst(untuned)))
+    print("Up to M = 128, the fallback", _LOSS.format(*mean_and_worst(untuned)))
+
+
+@app.command()
+def fallback(recorded: Annotated[list[Path] | None, typer.Argument()] = None) -> None:
+    """Replays the fallback on each shape of the history, and of any further files, after a fit without that shape."""
+    shipped, entries = history.read(), list(dispatcher.shipped_table())
+    for name, observations in (("history", shipped), *((path.name, history.read(path)) for path in recorded or ())):
+        losses: list[fitting.Loss] = []
+        for key, own in itertools.groupby(observations, lambda each: each.problem.key):
+            others = [each for each in shipped if each.problem.key != key]
+            cost = fitting.fit_cost_model(others)
+            tuned = (each for each in entries if (each.key.n, each.key.k) != (key.n, key.k))
+            losses += fitting.replay(cost, fitting.fit_correction(cost, others, tuned), list(own))
+        for band, ms in (("M <= 128", range(129)), ("M > 128", range(129, MAX_M))):
+            for field in ("uncorrected", "corrected"):
+                if ratios := [getattr(each, field) for each in losses if each.problem.m in ms]:
+                    loss = _LOSS.format(statistics.geometric_mean(ratios) - 1, max(ratios) - 1)
+                    print(f"{name}, {len(ratios)} cells of {band}: {field}, it {loss}", flush=True)
 
 
 @app.command("nights", hidden=True)

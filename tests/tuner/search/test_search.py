@@ -46,9 +46,10 @@ def test_exhaustive_search_finds_the_best():
     assert replayed_loss(Strategy(trials=None), None) == 0
 
 
-def test_the_fallback_is_near_the_best_on_unseen_shapes():
+def test_the_fallback_is_near_the_best_of_all_candidates():
     ratios = [TIMES[problem, fallbacks(problem, H100)[0]] / BEST[problem] for problem in PROBLEMS]
-    assert statistics.geometric_mean(ratios) < 1.12
+    assert statistics.geometric_mean(ratios) < 1.025
+    assert max(ratios) < 1.1
 
 
 def test_the_ranker_learns_during_the_run(ranker):
