@@ -3,14 +3,18 @@
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher, shipped_table
-from gemmtune.tuner.dev.regenerate import shipped_keys
+from gemmtune.tuner.dev import shipped_keys
 from gemmtune.tuner.search import history
 from tests.samples import H100, H200
 
 
-def test_the_tables_cover_every_preset_with_measured_rows():
-    assert {entry.key for entry in shipped_table()} == set(shipped_keys())
-    assert all(row.timing for entry in shipped_table() for row in entry.rows)
+def test_the_tables_cover_every_preset_and_are_measured_wherever_their_part_says():
+    wanted = {key: part.ms for part in shipped_keys.parts().values() for key in part.keys}
+    assert {entry.key for entry in shipped_table()} >= {
+        *shipped_keys.preset_keys("fp16"),
+        *shipped_keys.preset_keys("bf16"),
+    }
+    assert all(entry.row(m).timing for entry in shipped_table() for m in wanted[entry.key])
 
 
 def test_every_shipped_row_is_current_and_served_by_default():

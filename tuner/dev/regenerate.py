@@ -1,28 +1,28 @@
-"""Measures all shipped data again: python -m gemmtune.tuner.dev.regenerate
+"""Makes the shipped data: python -m gemmtune.tuner.dev.regenerate [parts|measure|gather]
 
-The history comes first, the cost model is fitted to it, and the tables are tuned with both.
+Each part is measured on a GPU by itself, into a file of its own. Gathering them needs no GPU.
 """
 
 import dataclasses
 import json
 import math
 import random
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
 
-import numpy as np
-from rich.progress import track
-from scipy.optimize import least_squares
+import typer
 
 from gemmtune.db.store import Observation
 from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.buckets import M_BUCKETS
 from gemmtune.kernels.core.files import write_atomically
-from gemmtune.kernels.core.problem import Key, Problem
-from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.kernels.cuda import devices
-from gemmtune.kernels.dispatch import catalog, dispatcher, fallback
-from gemmtune.kernels.dispatch.cost import COEFFICIENTS, Array, CostModel
+from gemmtune.kernels.dispatch import catalog, correction, cost, dispatcher, fallback
+from gemmtune.tuner.dev import fitting, shipped_keys
 from gemmtune.tuner.measure.local import LocalWorker
 from gemmtune.tuner.measure.worker import Worker
 from gemmtune.tuner.search import history, ranker
@@ -30,7 +30,7 @@ from gemmtune.tuner.search.features import Candidates
 from gemmtune.tuner.search.screening import observation
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import trained_ranker
-from gemmtune.tuner.shapes.presets import PRESETS, keys_for
+from gemmtune.tuner.shapes.presets import keys_for
 from gemmtune.tuner.tuning.key_tuner import KeyTuner
 
 # From tiny to large in both sizes, and with every kind of fit between N and the SM count.
@@ -42,7 +42,10 @@ HISTORY_SHAPES = (
 )
 SMALL_MS, LARGE_MS = 7, 3  # buckets for each shape, up to 256 and above
 PROMISING, RANDOM = 48, 16  # configs for each M
-TRIALS = 8  # Half the default keeps the whole command under ten minutes.
+TRIALS = 8
+HISTORY, HISTORY_SECONDS = "history", 90
+
+app = typer.Typer(add_completion=False)
 
 
 def measure_history(worker: Worker) -> Iterator[Observation]:
@@ -63,48 +66,73 @@ def measure_history(worker: Worker) -> Iterator[Observation]:
             yield from (observation(device, result) for result in results if not result.failure)
 
 
-def fit_cost_model(observations: Sequence[Observation]) -> CostModel:
-    launches = ranker.launches_of(observations)
-    log_times, cells = ranker.log_times_and_cells(observations)
-    weights = ranker.closeness(log_times, cells)
-
-    def errors(logs: Array) -> Array:
-        error = np.log(CostModel(*np.exp(logs)).time_us(launches)) - log_times
-        # The order within a cell matters most, but the model should also stay true in microseconds.
-        return np.asarray((ranker.centred(error, cells, weights) + error / 4) * np.sqrt(weights))
-
-    start = np.log(dataclasses.astuple(CostModel()))
-    fit = least_squares(errors, start, bounds=(start - 4, start + 2), loss="soft_l1", f_scale=0.05)
-    return CostModel(*(float(f"{value:.3g}") for value in np.exp(fit.x)))
-
-
-def shipped_keys() -> list[Key]:
-    shapes = [shape for name, preset in PRESETS.items() if name != "demo" for shape in preset]
-    return [key for dtype in ("fp16", "bf16") for key in keys_for(shapes, None, "int4", {"dtype": dtype})]
-
-
-def tune_tables(worker: Worker) -> Table:
-    """Without regard to the last shipped tables, whose instances may be gone."""
-    keys, strategy = shipped_keys(), Strategy(trials=TRIALS)
-    guide = trained_ranker(keys[0], worker.environment.device, strategy)
+def tune_part(part: shipped_keys.Part, worker: Worker, path: Path) -> None:
+    """Writes the file after each key, and goes on from what it holds. The last shipped tables play no part."""
+    entries, strategy = list(table_file.read(path)) if path.exists() else list[Entry](), Strategy(trials=TRIALS)
+    guide = trained_ranker(part.keys[0], worker.environment.device, strategy)
     tuner = KeyTuner(worker, strategy, guide, dispatcher.Dispatcher(Table(), Table()))
-    return Table(tuner.tune(key, M_BUCKETS) for key in track(keys, "tables"))
+    for key in part.keys:
+        if all(entry.key != key for entry in entries):
+            start = time.monotonic()
+            entries.append(tuner.tune(key, part.ms))
+            write_atomically(path, table_file.dumps(Table(entries)).encode())
+            print(f"{len(entries)} of {len(part.keys)}, in {time.monotonic() - start:.1f} s: {key}", flush=True)
 
 
-def write_cost_model(model: CostModel) -> None:
-    write_atomically(COEFFICIENTS, json.dumps(dataclasses.asdict(model), indent=1).encode() + b"\n")
+@app.command()
+def parts() -> None:
+    """Lists the parts, with an estimate of each one's time on an H100."""
+    print(f"{HISTORY:14} {len(HISTORY_SHAPES):3} keys  {HISTORY_SECONDS:3} s")
+    for name, part in shipped_keys.parts().items():
+        print(f"{name:14} {len(part.keys):3} keys  {round(part.seconds, -1):3.0f} s")
+
+
+@app.command()
+def measure(folder: Path, names: list[str], device: str = "cuda") -> None:
+    """Measures the named parts into FOLDER. A table that is there already is continued."""
+    tables = shipped_keys.parts()
+    if unknown := [name for name in names if name not in (HISTORY, *tables)]:
+        raise typer.BadParameter(f"there is no part {unknown[0]!r}; choose from {', '.join((HISTORY, *tables))}")
+    folder.mkdir(parents=True, exist_ok=True)
+    with LocalWorker(devices.find_device(device)) as worker:
+        for name in names:
+            if name == HISTORY:
+                history.write(folder / history.SHIPPED_HISTORY.name, measure_history(worker))
+            else:
+                tune_part(tables[name], worker, folder / f"{name}.json")
+
+
+@app.command()
+def gather(folder: Path) -> None:
+    """Puts FOLDER's parts into the shipped data, keeps what they do not replace, and fits the fallback to it all."""
+    entries = {entry.key: entry for entry in dispatcher.shipped_table()}
+    for name, part in shipped_keys.parts().items():
+        if (path := folder / f"{name}.json").exists():
+            entries |= (own := {entry.key: entry for entry in table_file.read(path)})
+            print(f"{name}: {len(own)} of {len(part.keys)} keys")
+    measured = folder / history.SHIPPED_HISTORY.name
+    observations = history.read(measured if measured.exists() else history.SHIPPED_HISTORY)
+    model = fitting.fit_cost_model(observations)
+    fitted = fitting.fit_correction(model, observations, entries.values())
+
+    if measured.exists():
+        write_atomically(history.SHIPPED_HISTORY, measured.read_bytes())
+    write_atomically(dispatcher.SHIPPED_TABLE, table_file.dumps(Table(entries.values())).encode())
+    write_atomically(cost.COEFFICIENTS, json.dumps(dataclasses.asdict(model), indent=1).encode() + b"\n")
+    write_atomically(correction.WEIGHTS, fitted.dumps().encode())
+    dispatcher.shipped_table.cache_clear()
     fallback.forget()
 
 
-def main() -> None:
-    start = time.monotonic()
-    with LocalWorker(devices.find_device("cuda")) as worker:
-        history.write(history.SHIPPED_HISTORY, measure_history(worker))
-        write_cost_model(fit_cost_model(history.read()))
-        print(f"{time.monotonic() - start:.0f} s: wrote {history.SHIPPED_HISTORY} and {COEFFICIENTS}")
-        write_atomically(dispatcher.SHIPPED_TABLE, table_file.dumps(tune_tables(worker)).encode())
-        print(f"{time.monotonic() - start:.0f} s: wrote {dispatcher.SHIPPED_TABLE}")
+@app.callback(invoke_without_command=True)
+def everything(context: typer.Context) -> None:
+    """Without a command, it measures and gathers the history, and then the tables, which are tuned with it."""
+    if context.invoked_subcommand is None:
+        for names in ([HISTORY], list(shipped_keys.parts())):
+            with tempfile.TemporaryDirectory() as folder:
+                measure(Path(folder), names)
+                gather(Path(folder))
 
 
 if __name__ == "__main__":
-    main()
+    app()
