@@ -22,6 +22,7 @@ class Replacement(ABC, Generic[P]):
     matchup: Matchup
     packed: tuple[P, ...] = ()  # once the layer is ours
     refusal: str | None = None  # once it is handed back
+    note: str | None = None  # for the user, where ours computes something else than the checkpoint asks
 
     @abstractmethod
     def install(self, chosen: object) -> None:
@@ -66,6 +67,6 @@ def _refill(old: P, new: P) -> P:
     """Captured graphs hold the old addresses."""
     if form(new) != form(old):
         raise InputError(f"the new weights are {form(new)}, but the engine started with {form(old)}; restart it")
-    for target, source in zip(old.buffers(), new.buffers(), strict=True):
+    for target, source in zip((*old.buffers(), *old.parameters()), (*new.buffers(), *new.parameters()), strict=True):
         target.copy_(source)
     return old

@@ -32,6 +32,8 @@ def log(ours: Sequence[Replacement[Any]], refusals: Counter[str], deployment: De
         ", ".join(f"{count} {source}" for source, count in sorted(sources.items())),
         seconds,
     )
+    for note in sorted({each.note for each in ours if each.note}):
+        logger.log(level, note)
     if os.environ.get("GEMMTUNE_RECORD") and deployment.has_cuda_graphs:
         logger.log(
             level,

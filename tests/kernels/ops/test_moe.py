@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from gemmtune.kernels import Config, fused_moe, quantize_fp4, quantize_int4, quantize_int8
+from gemmtune.kernels import Config, fused_moe, quantize_fp4, quantize_int4, quantize_int8, set_batch_invariant
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.ops.moe import histogram, routes
 from tests.samples import A100, H100
@@ -136,6 +136,15 @@ def test_the_sort_and_the_sum_compile(gpu):
     sort = routes.auxiliary("route", TOP_K=6, ID_BYTES=8, MAP_BYTES=4, WEIGHT_BYTES=2, BF16=0)
     assert sort.cubin(gpu)
     assert routes.auxiliary("sum_slots", TOP_K=32, VALUES=8, BF16=1).cubin(gpu)
+
+
+def test_a_token_has_the_same_bits_in_any_batch(device):
+    set_batch_invariant(True)
+    layer = Layer.random(device, torch.rand(40, EXPERTS).argsort()[:, :3], hidden=1024, bias=True)
+    whole = layer()
+    for part in (slice(7, 8), slice(21, 40)):
+        picks = {"topk_weights": layer.topk_weights[part], "topk_ids": layer.topk_ids[part]}
+        assert torch.equal(replace(layer, x=layer.x[part], **picks)(), whole[part])
 
 
 def test_views_may_be_passed_in_and_written_to(device):

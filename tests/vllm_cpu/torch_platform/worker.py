@@ -3,8 +3,10 @@ from vllm import _custom_ops as ops
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt4
+from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.utils import marlin_utils
+from vllm.model_executor.layers.quantization.utils.quant_utils import FP4_DTYPE
 from vllm.platforms import PlatformEnum
 from vllm.scalar_type import scalar_types
 from vllm.v1.attention.backends import cpu_attn
@@ -36,6 +38,10 @@ class TorchWorker(CPUWorker):
         marlin_utils.query_marlin_supported_quant_types = lambda *_, **__: types
         AutoAWQConfig.get_min_capability = staticmethod(lambda: -1)
         CPUExpertsInt4.is_supported_config = staticmethod(lambda *_, **__: (True, None))
+        # Likewise for FP4 experts, which then have Marlin's padding.
+        MarlinExperts.is_supported_config = staticmethod(
+            lambda _, moe, weights, *__: (weights.dtype == FP4_DTYPE, None)
+        )
         if hasattr(sampler, "compiled_random_sample"):
             sampler.compiled_random_sample = torch._dynamo.eval_frame.innermost_fn(sampler.compiled_random_sample)
         else:

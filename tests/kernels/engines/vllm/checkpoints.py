@@ -12,6 +12,7 @@ GROUP = 64
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": 256}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 64}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 @dataclass(frozen=True)
@@ -66,3 +67,68 @@ class Checkpoint:
             return SETTINGS[self.form] | {"config_groups": {"all": group}, "ignore": ["lm_head", "re:.*mlp.gate$"]}
         gptq = {"sym": True, "desc_act": self.act_order} if self.form == "gptq" else {}
         return SETTINGS[self.form] | {"bits": self.bits, "group_size": GROUP} | gptq
+
+
+@dataclass(frozen=True)
+class Fp4Checkpoint:
+    """Only its experts are quantised."""
+
+    form: str  # gpt-oss, modelopt, or compressed-tensors' mxfp4 or nvfp4
+    seed: int = 0
+
+    def write(self, folder):
+        torch.manual_seed(self.seed)
+        # gpt-oss's three groups of I do not split evenly, so vLLM pads a rank's.
+        own = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
+        name, sizes = (
+            ("gpt_oss", own) if self.form == "gpt-oss" else ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 64})
+        )
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **SIZES | sizes, initializer_range=0.1))
+        model.bfloat16().save_pretrained(folder / "dense")
+        dense, stored = load_file(folder / "dense" / "model.safetensors"), {}
+        for name, tensor in dense.items():
+            if ".experts." not in name or name.endswith("bias"):
+                stored[name] = dense[name] = torch.randn_like(tensor) if name.endswith("bias") else tensor.clone()
+                continue
+            is_stack = tensor.dim() == 3
+            values, leaves = self._sample(*(tensor.mT if is_stack else tensor).shape)
+            dense[name] = (values.mT if is_stack else values).contiguous()
+            stored |= {name.removesuffix("weight") + leaf: each for leaf, each in leaves.items()}
+        save_file(dense, folder / "dense" / "model.safetensors", {"format": "pt"})
+        save(folder, stored, self._settings(), model.config.to_dict())
+        return AutoModelForCausalLM.from_pretrained(folder / "dense", dtype=torch.float32)
+
+    def _sample(self, *shape):
+        """The values, and the stored tensors by the ends of their names."""
+        group = 32 if self.form in ("gpt-oss", "mxfp4") else 16
+        codes = torch.randint(16, (*shape[:-1], shape[-1] // group, group), dtype=torch.uint8)
+        pairs, values = codes[..., ::2] | codes[..., 1::2] << 4, torch.cat([E2M1, -E2M1])[codes.long()]
+        exponents, factor = torch.randint(-6, -3, codes.shape[:-1]), (1 + torch.rand(())) / 2
+        e8m0, e4m3, one = (exponents + 127).byte(), exponents.exp2().to(torch.float8_e4m3fn), torch.ones(())
+        leaves = {
+            "gpt-oss": {"_blocks": pairs, "_scales": e8m0},
+            "mxfp4": {"weight_packed": pairs.flatten(-2), "weight_scale": e8m0},
+            "nvfp4": {"weight_packed": pairs.flatten(-2), "weight_scale": e4m3, "weight_global_scale": 1 / factor},
+            "modelopt": {
+                "weight": pairs.flatten(-2),
+                "weight_scale": e4m3,
+                "weight_scale_2": factor,
+                "input_scale": one,
+            },
+        }
+        return (values * exponents.exp2()[..., None] * (factor if group == 16 else 1)).flatten(-2), leaves[self.form]
+
+    def _settings(self):
+        if self.form == "gpt-oss":
+            return {"quant_method": "mxfp4"}
+        if self.form == "modelopt":
+            dense = ["lm_head", "model.layers.0.self_attn*", "model.layers.0.mlp.gate"]
+            return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": dense}
+        strategy, size = ("group", 32) if self.form == "mxfp4" else ("tensor_group", 16)
+        weights = {"num_bits": 4, "type": "float", "symmetric": True, "strategy": strategy, "group_size": size}
+        weights["scale_dtype"] = "torch.uint8" if self.form == "mxfp4" else "torch.float8_e4m3fn"
+        return SETTINGS["compressed-tensors"] | {
+            "format": f"{self.form}-pack-quantized",
+            "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
+            "ignore": ["lm_head", "re:.*mlp.gate$", "re:.*self_attn.*"],
+        }

@@ -14,7 +14,7 @@ from gemmtune.kernels.core.table import Table
 from gemmtune.kernels.cuda.devices import describe
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.formats.int4.format import Int4Key
-from tests.kernels.engines.vllm.checkpoints import GROUP, Checkpoint
+from tests.kernels.engines.vllm.checkpoints import GROUP, Checkpoint, Fp4Checkpoint
 from tests.samples import entry
 from tests.vllm_environment import VERSION
 
@@ -26,16 +26,17 @@ FORCED = {"GEMMTUNE_FORCE": "1"}
 COMPILED, TWO_RANKS = {"enforce_eager": False}, {"tensor_parallel_size": 2}
 GPTQ, AWQ = Checkpoint(), Checkpoint("awq", symmetric=False)
 COMPRESSED = Checkpoint("compressed-tensors", symmetric=False)
+GPT_OSS, BF16 = Fp4Checkpoint("gpt-oss"), {"dtype": "bfloat16"}  # vLLM runs it in no other.
 HAS_ACT_ORDER = VERSION.startswith("0.26.")
 
 
 @dataclass(frozen=True)
 class Job:
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | Fp4Checkpoint
     kernels: tuple[str, ...] = (OURS,) * 4  # of qkv, o, and the MLP's layers
     variables: dict = field(default_factory=FORCED.copy)
     options: dict = field(default_factory=dict)
-    reload: Checkpoint | None = None
+    reload: Checkpoint | Fp4Checkpoint | None = None
 
 
 def moe(checkpoint, **fields):
@@ -55,6 +56,9 @@ JOBS = {
         replace(AWQ, expert_size=3 * GROUP), variables=FORCED | {"GEMMTUNE_RECORD": "split.csv"}, options=TWO_RANKS
     ),
     "parallel experts": moe(COMPRESSED, options=TWO_RANKS | {"enable_expert_parallel": True}),
+    "gpt-oss": Job(GPT_OSS, (EXPERTS,), FORCED | {"GEMMTUNE_RECORD": "oss.csv"}, BF16),
+    "gpt-oss, two ranks": Job(GPT_OSS, (EXPERTS,), FORCED | {"GEMMTUNE_RECORD": "oss2.csv"}, BF16 | TWO_RANKS),
+    **{f"{form} experts": Job(Fp4Checkpoint(form), (EXPERTS,)) for form in ("mxfp4", "nvfp4", "modelopt")},
     "reloaded": Job(AWQ, reload=replace(AWQ, seed=1)),
     "not forced": Job(GPTQ, (OWN,) * 4, {}),
     "disabled": Job(GPTQ, (OWN,) * 4, FORCED | {"GEMMTUNE_DISABLE": "1"}, COMPILED),
@@ -112,7 +116,8 @@ def test_log_probabilities_match_transformers(served, name):
         with torch.no_grad():
             expected = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
         chosen = expected[range(len(expected)), tokens[1:]][-len(logprobs) :]
-        torch.testing.assert_close(torch.tensor(logprobs), chosen, atol=0.03, rtol=0)
+        tolerance = 0.1 if JOBS[name].checkpoint == GPT_OSS else 0.03
+        torch.testing.assert_close(torch.tensor(logprobs), chosen, atol=tolerance, rtol=0)
 
 
 def test_one_line_counts_the_layers_and_names_the_table(served):
