@@ -30,7 +30,7 @@ from gemmtune.tuner.search.screening import Screening
 from gemmtune.tuner.search.strategy import Strategy
 from gemmtune.tuner.search.training import trained_ranker
 from gemmtune.tuner.selection.race import Race
-from gemmtune.tuner.selection.regret import exhaustive_winner, mean_and_worst, regrets, untuned_problems
+from gemmtune.tuner.selection.regret import Regret, exhaustive_winner, mean_and_worst, regrets, untuned_problems
 from gemmtune.tuner.shapes.presets import keys_for
 from gemmtune.tuner.tuning.key_races import CHALLENGERS
 
@@ -46,7 +46,7 @@ app = typer.Typer(add_completion=False)
 def search() -> None:
     """On unseen shapes: the default search against an exhaustive one, and likewise the fallback."""
     keys = keys_for(UNSEEN_SHAPES, None, "int4", {})
-    searched, untuned = [], []
+    searched, untuned = list[Regret](), list[Regret]()
     with LocalWorker(devices.find_device("cuda")) as worker:
         device = worker.environment.device
         ranker = trained_ranker(keys[0], device, Strategy())
