@@ -40,12 +40,12 @@ def entry(key=KEY, device=H100, small=SMALL, large=LARGE):
     return Entry(environment(device), key, rows)
 
 
-def assert_product(y, x, values, bias=None):
+def assert_product(y, x, values, bias=None, eps=None):
     """Every element of y lies within rounding of the float64 product."""
     x, values = x.double(), values.double()
     expected = x @ values.T + (0 if bias is None else bias.double())
     assert y.shape == expected.shape
-    bound = torch.finfo(y.dtype).eps * (expected.abs() + 4 * (x.square() @ values.square().T).sqrt()) + 1e-7
+    bound = (eps or torch.finfo(y.dtype).eps) * (expected.abs() + 4 * (x.square() @ values.square().T).sqrt()) + 1e-7
     assert ((y.double() - expected).abs() <= bound).all()
 
 

@@ -38,6 +38,7 @@ class WeightFormat:
     group_sizes: tuple[int, ...] = GROUP_SIZES
     scale_type: ScaleType = ScaleType(None, 16)  # noqa: RUF009  # It is immutable.
     has_zero_points: bool = False
+    fp8_decoder: CudaType | None = None  # for fp8 activations; cuda/include/fp8_wgmma.cuh says what it offers
 
     @property
     def has_row_scales(self) -> bool:

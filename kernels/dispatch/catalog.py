@@ -72,6 +72,8 @@ def competitors(
     For a batch-invariant key, only those that can sum `in_order`, or by default in any fixed order.
     """
     present = families(key, device)
+    if not present and kernels(key).needs:
+        raise InputError(f"{kernels(key).needs}, not {device.name}")
     if family is not None and family not in present:
         raise InputError(f"{device.name} has no family {family!r}; choose from {', '.join(present)}")
     names = [family] if family else present

@@ -1,5 +1,6 @@
 """The seam between an operation and the CUDA main loops."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from gemmtune.kernels import formats
 from gemmtune.kernels.core.keys.dense import TILE_K, TILE_N, DenseKey
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.core.weight_format import CudaType
+from gemmtune.kernels.cuda.auxiliary import AuxiliaryKernel
 from gemmtune.kernels.cuda.compiler import Components, included
 from gemmtune.kernels.cuda.launch_spec import Int64, Pointer, Struct, Value
 from gemmtune.kernels.families.instance import K, Operands
@@ -54,6 +56,7 @@ class WeightTile(NamedTuple):
         return cls(PLAIN_ROW_BYTES * 8 // bits, TILE_N * PLAIN_ROW_BYTES, PLAIN_ROW_BYTES)
 
     @classmethod
+    @functools.lru_cache(maxsize=256)  # Every footprint asks.
     def packed(cls, key: DenseKey) -> "WeightTile":
         scales = key.tile_groups // 2 + 2 if key.format.has_row_scales else 3 * key.tile_groups * (1 + key.zero_points)
         return cls(TILE_K, key.tile_bytes, TILE_K * 2, registers=scales - 3)
@@ -76,6 +79,7 @@ class Binding(ABC, Generic[K]):
         "hopper": included("HalfWgmma", "half_wgmma.cuh"),
     }
     several_problems = False
+    accumulators = 1  # the copies of its tile of sums that the MMA holds
     registers = registers_a_tile = 0  # what a thread needs beyond dense int4's
 
     def components(self, family: str) -> Components:
@@ -87,6 +91,10 @@ class Binding(ABC, Generic[K]):
     @abstractmethod
     def constants(self, key: K) -> Mapping[str, int]:
         """The macros that the components read."""
+
+    def auxiliaries(self, key: K) -> Sequence[AuxiliaryKernel]:
+        """The kernels that a call runs beside the main loop, to be compiled with it."""
+        return ()
 
     def visitor_bytes(self, key: K) -> int:
         """The shared memory that the problem visitor needs."""

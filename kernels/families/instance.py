@@ -171,11 +171,14 @@ class Kernels:
         *families: Family,
         default: Config | Callable[[Problem[Key]], Config] | None = None,
         is_exact: bool = False,
+        needs: str = "",
     ) -> None:
         """`default` serves the ordinary keys that no table holds, in place of the cost model's choice.
 
-        `is_exact` says that no sum is rounded, so that every order of summation gives the same bits.
+        `is_exact` says that no sum is rounded, so that every order of summation gives the same bits. `needs` tells
+        the user of a device on which none of the families runs.
         """
+        self.needs = needs
         self.families, self.default, self.is_exact = families, default, is_exact
 
     def default_for(self, problem: Problem[Key]) -> Config | None:

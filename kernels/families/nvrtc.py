@@ -125,6 +125,8 @@ class NvrtcInstance(TiledInstance[K]):
 
     def compile(self, key: K, device: Device) -> None:
         self.cubin(key, device)
+        for kernel in self.binding.auxiliaries(key):
+            kernel.cubin(device)
 
     def cubin(self, key: K, device: Device) -> bytes:
         return _build(self, key, device)

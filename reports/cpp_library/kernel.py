@@ -29,7 +29,7 @@ class Kernel:
         if not isinstance(instance := catalog.instances(key)[config.instance], NvrtcInstance):
             way_out = f"Run `gemmtune deny '{instance.family}-*'` and tune again, or select other rows"
             raise InputError(f"{refusal}: only the hopper and ampere families have cubins. {way_out}")
-        x = torch.empty(1, key.k, device="meta")
+        x = torch.empty(1, key.k, dtype=torch.half, device="meta")
         return cls(instance, instance.launch_spec(Problem(key, 1), config.kbatch, [x], device))
 
     @property

@@ -18,9 +18,11 @@ from gemmtune.kernels.core.problem import DTYPES
 from gemmtune.kernels.core.weight_format import GROUP_SIZES
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.formats.fp8 import rows as fp8
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 from gemmtune.kernels.ops.dense.gemm import dense_gemm
+from gemmtune.tuner.measure.reference import FP8_SUMS_EPS
 from tests.samples import GEMMS, assert_product, random_weights
 
 WIDEST = {
@@ -28,6 +30,8 @@ WIDEST = {
     "int8": {"group_size": 32},
     "mxfp4": {},
     "nvfp4": {},
+    "int4-fp8": {"group_size": 32, "zero_points": True, "activations": "fp8"},
+    "mxfp4-fp8": {"activations": "fp8"},
     "grouped": {"group_size": 32, "zero_points": True, "experts": 70},
     "grouped-int8": {"group_size": 32, "bits": 8, "experts": 70},
     "grouped-mxfp4": {"weights": "mxfp4", "experts": 70},
@@ -53,7 +57,7 @@ def draw(op, instance, seed, size=3):
     chance = random.Random(f"{op} {instance.name} {seed}")
     dtype, group, zero_points = chance.choice(DTYPES), chance.choice(GROUP_SIZES), chance.random() < 0.5
     weights = WIDEST[op].get("weights", "")
-    group = widest_key(op).group_size if op.endswith("fp4") else group
+    group = widest_key(op).group_size if "fp4" in op else group
     block_m, block_n, block_k = (instance.params.get(f"block_{side}", 64) for side in "mnk")
     unit = 1 if op in ("grouped-plain", "batched") else 2 if op == "int4x4" else abs(group)
 
@@ -70,12 +74,11 @@ def draw(op, instance, seed, size=3):
             key = GroupedKey(*shapes[0], *fields, experts=chance.choice([1, 3, 8, 30, 31, 70]), weights=weights)
     elif op == "batched":
         key = BatchedKey(*shape(), dtype, chance.randint(1, 4), bool(seed & 1), bool(seed & 2))
+    elif op == "int4x4":
+        key = Int4x4Key(*shape())
     else:
-        key = (
-            Int4x4Key(*shape())
-            if op == "int4x4"
-            else KEY_TYPES[op](*shape(), dtype, group, zero_points and op == "int4")
-        )
+        name, _, activations = op.partition("-")
+        key = KEY_TYPES[name](*shape(), dtype, group, zero_points and name == "int4", activations=activations)
     config = Config(instance.name, chance.randint(1, instance.kbatches[-1]))
     return key, chance.randint(1, size * block_m), config
 
@@ -110,9 +113,13 @@ class Inputs:
 
 def check_packed(key, m, config, make):
     (w, values), x, bias = random_weights(key, make.device), make.values(m, key.k), make.maybe(key.n)
-    y = GEMMS.get(key.op, dense_gemm)(x, w, bias, out=make.out(m, key.n), config=config)
-    assert_product(y, x, values, bias)
-    assert torch.equal(GEMMS.get(key.op, dense_gemm)(x, w, bias, config=config), y)
+    gemm, options = GEMMS.get(key.op, dense_gemm), {"activations": "fp8"} if key.activations else {}
+    y = gemm(x, w, bias, out=make.out(m, key.n), config=config, **options)
+    if key.activations:
+        assert_product(y, fp8.rounded(x), values, bias, FP8_SUMS_EPS)
+    else:
+        assert_product(y, x, values, bias)
+    assert torch.equal(gemm(x, w, bias, config=config, **options), y)
 
 
 def grouped_weights(key, make, *shape):

@@ -10,8 +10,11 @@ from dataclasses import dataclass
 
 import torch
 
+from gemmtune.kernels.formats.fp8 import rows as fp8
+
 GUARD_VALUES = 4096
 CHUNK_VALUES = 1 << 25
+FP8_SUMS_EPS = 2**-7  # Hopper cuts each product to about 14 bits, and a group has up to 128.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class ReferenceRows:
         dtype: torch.dtype,
         device: torch.device,
         exact: bool,
+        activations: str = "",
     ) -> "ReferenceRows":
         """Rows of this shape and their negation, for stacks [matrices, N, K] of weights' values."""
         count, k = shape
@@ -37,7 +41,10 @@ class ReferenceRows:
         rows = torch.full((count, k + -k % 8), math.nan, dtype=dtype, device=device)
         # A mean of zero would hide a bias in the dequantisation.
         x = rows[:, :k].random_(-1, 3) if exact else rows[:, :k].normal_(mean=0.25)
-        result, tolerance = map(torch.cat, zip(*(_expected(x, each, exact) for each in weights), strict=True))
+        if exact and activations:
+            x[:, 0] = 3.5  # As a row's largest value, it makes the row's scale a power of two.
+        expected = (_expected(x, each, exact, activations) for each in weights)
+        result, tolerance = map(torch.cat, zip(*expected, strict=True))
         return cls(torch.cat([rows, -rows]), k, torch.cat([result, -result], 1), tolerance.repeat(1, 2, 1), dtype)
 
 
@@ -47,15 +54,18 @@ def product(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return torch.cat([(x.double() @ chunk.double().mT).float() for chunk in chunks], -1)
 
 
-def _expected(x: torch.Tensor, values: torch.Tensor, exact: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    result = product(x, values)
+def _expected(
+    x: torch.Tensor, values: torch.Tensor, exact: bool, activations: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    result = product(fp8.rounded(x) if activations else x, values)
     if exact:
         return result.to(x.dtype).float(), torch.full_like(result, 1e-9)
     norms, peaks = (torch.linalg.vector_norm(values, p, dim=2, dtype=torch.float32)[:, None] for p in (2, math.inf))
     # Rounding the result costs eps / 2 of it, and rounding each weight adds up like a random walk.
     walk = x.float().norm(dim=1, keepdim=True) * norms / math.sqrt(x.shape[1])
     worst_term = x.abs().amax(1, keepdim=True).float() * peaks
-    return result, torch.finfo(x.dtype).eps * (result.abs() + 3 * walk + worst_term) + 1e-7
+    eps = FP8_SUMS_EPS if activations else torch.finfo(x.dtype).eps
+    return result, eps * (result.abs() + 3 * walk + worst_term) + 1e-7
 
 
 class GuardedOutput:

@@ -1,7 +1,7 @@
 """What identifies a problem with packed weights, and their sizes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from gemmtune.kernels.core.errors import InputError
@@ -18,6 +18,13 @@ def largest_group_in(size: int, group_sizes: tuple[int, ...] = GROUP_SIZES) -> i
     return max((each for each in group_sizes if size % each == 0), default=PER_CHANNEL)
 
 
+def check_activations(activations: object, name: str, format: WeightFormat | None) -> None:
+    if activations not in ("", "fp8"):
+        raise InputError(f"activations must be 'fp8', or left out for 16 bits, not {activations!r}")
+    if activations and not (format and format.fp8_decoder):
+        raise InputError(f"there is no kernel for {name} weights with fp8 activations; int4 and mxfp4 have one")
+
+
 @dataclass(frozen=True)
 class DenseKey(Key):
     """A weight format is a subclass, whose `op` is the format's name."""
@@ -27,10 +34,12 @@ class DenseKey(Key):
     dtype: str = "fp16"
     group_size: int = 128
     zero_points: bool = False
+    activations: str = field(default="", kw_only=True)  # "fp8" if each token is first quantised
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_dtype(self.dtype)
+        check_activations(self.activations, self.op, self.format)
         sizes = self.format.group_sizes
         if self.group_size == PER_CHANNEL and self.k in sizes:  # The same weights must have the same key.
             object.__setattr__(self, "group_size", self.k)

@@ -6,19 +6,11 @@
 using Fragment = Mma::Fragment;
 
 struct Accumulator {
-  static constexpr int RUN_SUMS = M_FRAGMENTS * 4, SUMS = N_FRAGMENTS * RUN_SUMS;
-
-  Mma::Sum values[N_FRAGMENTS][RUN_SUMS];
+  Mma::Sum values[N_FRAGMENTS][M_FRAGMENTS * 4];
 
   // The first part of K starts from what is to be added, whose loads then hide behind the first copy.
   DEVICE void start(const Epilogue& out, int token, int column, bool first_part) {
     UNROLL for (int n = 0; n < N_FRAGMENTS; n++) out.start(values[n], token, column + n * 64, first_part);
-  }
-
-  DEVICE void fill(Mma::Sum value) { UNROLL for (int i = 0; i < SUMS; i++) values[i / RUN_SUMS][i % RUN_SUMS] = value; }
-  DEVICE void add(const Accumulator& other) {
-    UNROLL for (int i = 0; i < SUMS; i++) values[i / RUN_SUMS][i % RUN_SUMS] +=
-        other.values[i / RUN_SUMS][i % RUN_SUMS];
   }
 
   DEVICE Fragment get(int n, int m) const {

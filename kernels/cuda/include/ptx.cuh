@@ -66,6 +66,18 @@ DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) {
   asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(v) : "r"(set), "r"(mask), "r"(clear));
   return v;
 }
+// __byte_perm for selectors that are known to be under 8, which saves masking them.
+DEVICE u32 select_bytes(u32 low, u32 high, u32 selectors) {
+  u32 v;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(v) : "r"(low), "r"(high), "r"(selectors));
+  return v;
+}
+// |a - b| in each byte.
+DEVICE u32 byte_distances(u32 a, u32 b) {
+  u32 v;
+  asm("vabsdiff4.u32.u32.u32 %0, %1, %2, %3;" : "=r"(v) : "r"(a), "r"(b), "r"(0));
+  return v;
+}
 DEVICE u32 rotate_left(u32 bits, int by) { return by ? __funnelshift_l(bits, bits, by) : bits; }
 // Within one unit in the last place, for normal values whose reciprocals are normal.
 DEVICE float reciprocal(float x) {
@@ -110,6 +122,12 @@ DEVICE u32 repeat_second(u32 pair) { return __byte_perm(pair, 0, 0x3232); }
 DEVICE u32 round_to_pair(float first, float second) {
   u32 v;
   asm("cvt.rn." PTX_HALF "x2.f32 %0, %1, %2;" : "=r"(v) : "f"(second), "f"(first));
+  return v;
+}
+// To nearest, and at most 448. The first is the low byte.
+DEVICE u32 round_to_e4m3_pair(float first, float second) {
+  u16 v;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(v) : "f"(second), "f"(first));
   return v;
 }
 DEVICE float widen(u16 half) {

@@ -11,12 +11,15 @@ struct SerialScheduler : StreamKScheduler {
   // Calls sum(into, part) for each part of a work tile.
   template <typename SumPart>
   DEVICE void sum_parts(Accumulator& total, const WorkTile& work, SumPart sum) const {
-    total.fill(-0.f);  // Adding this changes no bit, not even of a zero.
+    constexpr int SUMS = M_FRAGMENTS * 4;
+    UNROLL for (int i = 0; i < N_FRAGMENTS * SUMS; i++) total.values[i / SUMS][i % SUMS] = -0.f;  // It changes no bit.
 #pragma unroll 1
     for (int part = 0; part < kbatch; part++) {
       Accumulator own;
       sum(own, {work.token, work.column, first_step(part), min(first_step(part + 1), work.last), -1});
-      total.add(own);
+      UNROLL for (int n = 0; n < N_FRAGMENTS; n++) {  // A plain sum might fuse with the product by a part's scale.
+        UNROLL for (int i = 0; i < SUMS; i++) total.values[n][i] = __fadd_rn(total.values[n][i], own.values[n][i]);
+      }
     }
   }
 };

@@ -122,3 +122,14 @@ DEVICE void wgmma(float (&d)[BLOCK_M / 2], const u32 (&a)[4], u64 b) {
                : WGMMA_OUTPUTS(d)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
+// The same for a[64 x 32] and b[32 x BLOCK_M] in E4M3. Unless it `adds`, it sets d.
+DEVICE void wgmma_e4m3(float (&d)[BLOCK_M / 2], const u32 (&a)[4], u64 b, bool adds) {
+#define WGMMA_E4M3(ADDS)                                                                                           \
+  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE "k32.f32.e4m3.e4m3 " WGMMA_OPERANDS ", " ADDS ", 1, 1;" \
+               : WGMMA_OUTPUTS(d)                                                                                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  if (adds)
+    WGMMA_E4M3("1");
+  else
+    WGMMA_E4M3("0");
+}

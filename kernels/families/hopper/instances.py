@@ -52,7 +52,7 @@ class HopperInstance(NvrtcInstance[K]):
     @property
     def accumulators(self) -> int:
         """The copies of its tile of sums that a consumer holds."""
-        return 1
+        return self.binding.accumulators
 
     @functools.cached_property
     def registers(self) -> int:

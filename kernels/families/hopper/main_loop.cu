@@ -74,10 +74,10 @@ DEVICE void produce(const Arguments& args, Pipeline pipeline) {
 }
 
 // Multiplies this slice's stages of a work tile into `sums`. One batch of wgmmas runs while the next is dequantised.
-DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, int steps, int member) {
+DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, const Activations& x, int token, int steps, int member) {
   u32 operands[2][N_FRAGMENTS][BATCH][4];
   Barrier previous = {0};
-  Mma chain(sums.values);
+  Mma chain(sums.values, x, token);
 #pragma unroll 1
   for (int step = 0; step < steps; step += K_SLICES, pipeline.advance(K_SLICES)) {
     pipeline.filled().wait(pipeline.parity);
@@ -107,27 +107,25 @@ DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, int steps, int membe
     }
     previous = pipeline.emptied();
   }
-  chain.finish();
+  chain.finish(x, token);
   if (STREAM_K && lane_id() == 0) previous.arrive();
 }
 
 DEVICE void consume(const Arguments& args, Pipeline pipeline, int warp) {
   const int slice = warp / SLICE_WARPS, member = warp % SLICE_WARPS;
   pipeline.advance(slice);
-  args.for_each(pipeline.storage(),
-                [&](const WorkTile& work, const Activations& x, const Weights& w, const Epilogue& out) {
-                  const int column = work.column + member / 4 * N_FRAGMENTS * TILE_N + member % 4 * 16;
-                  const auto sum = [&](Accumulator& into, const WorkTile& part) {
-                    into.start(out, work.token, column, part.first + slice == 0);
-                    const RowScales row_scales(into, w, part, column);
-                    const int steps = part.last - part.first - slice;
-                    if (!SEVERAL_PROBLEMS || steps > 0)
-                      multiply(into, pipeline, steps, member);  // One of several may have none.
-                    row_scales.apply(into);
-                  };
-                  Accumulator sums;
+  const auto compute = [&](const WorkTile& work, const Activations& x, const Weights& w, const Epilogue& out) {
+    const int column = work.column + member / 4 * N_FRAGMENTS * TILE_N + member % 4 * 16;
+    const auto sum = [&](Accumulator& into, const WorkTile& part) {
+      into.start(out, work.token, column, part.first + slice == 0);
+      const RowScales row_scales(into, w, part, column);
+      const int steps = part.last - part.first - slice;  // One of several problems may have none.
+      if (!SEVERAL_PROBLEMS || steps > 0) multiply(into, pipeline, x, work.token, steps, member);
+      row_scales.apply(into);
+    };
+    Accumulator sums;
 #if SERIAL
-                  args.scheduler.sum_parts(sums, work, sum);
+    args.scheduler.sum_parts(sums, work, sum);
 #elif STREAM_K
     sum(sums, work);
     if (work.split_tile >= 0 && !PartialSums(args.scratch, args.scheduler, work.split_tile, warp).complete(sums))
@@ -136,10 +134,11 @@ DEVICE void consume(const Arguments& args, Pipeline pipeline, int warp) {
     sum(sums, work);
     if (K_SLICES > 1 || args.scheduler.kbatch > 1)
       return ClusterSum::store(sums, args.scheduler, out, work.token, work.column, warp, pipeline.memory,
-                                      pipeline.sums_arrived());
+                               pipeline.sums_arrived());
 #endif
-                  sums.store(out, work.token, column);
-                });
+    sums.store(out, work.token, column);
+  };
+  args.for_each(pipeline.storage(), compute);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Arguments args) {

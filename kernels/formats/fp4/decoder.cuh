@@ -15,6 +15,7 @@ class Fp4Decoder : public PackedTile {
   static constexpr int PARTNER = BF16 ? 1 : 2;  // Nibbles i and i ^ PARTNER do not overlap once opened.
   static constexpr u32 LOW_BYTES = 0x4140, HIGH_BYTES = 0x4342;  // each under a byte of zero
 
+ protected:
   u32 words[MMAS], scales[TILE_GROUPS / 2];
 
  public:

@@ -5,7 +5,7 @@ where a decoder needs one multiplication for a pair of weights. decoder.cuh says
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,7 +35,10 @@ def _format(decoder: str, group_size: int, decode_scales: Callable[["Tensor"], "
     )
 
 
-MXFP4 = _format("Mxfp4Decoder", 32, lambda stored: (stored.double() - 253).exp2())
+MXFP4 = replace(
+    _format("Mxfp4Decoder", 32, lambda stored: (stored.double() - 253).exp2()),
+    fp8_decoder=CudaType("Mxfp4Fp8Decoder", Path(__file__).with_name("fp8_decoder.cuh")),
+)
 NVFP4 = _format("Nvfp4Decoder", 16, lambda stored: (8 + (stored & 7)) * ((stored >> 3).double() - 32).exp2())
 
 

@@ -13,6 +13,7 @@ class Int4Decoder : public PackedTile {
 
   static constexpr int MMAS = TILE_K / 16;
 
+ protected:
   u32 words[MMAS], scales[TILE_GROUPS], zeros[TILE_GROUPS];
 
  public:

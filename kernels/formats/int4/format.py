@@ -12,6 +12,7 @@ INT4 = WeightFormat(
     decode=lambda codes: codes.float().sub_(8),
     decoder=CudaType("Int4Decoder", Path(__file__).with_name("decoder.cuh")),
     has_zero_points=True,
+    fp8_decoder=CudaType("Int4Fp8Decoder", Path(__file__).with_name("fp8_decoder.cuh")),
 )
 
 

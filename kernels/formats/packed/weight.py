@@ -9,7 +9,7 @@ import torch
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys import registry
-from gemmtune.kernels.core.keys.dense import DenseKey
+from gemmtune.kernels.core.keys.dense import DenseKey, check_activations
 from gemmtune.kernels.formats.packed.layout import dequantize_tiles
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES, dtype_name
 
@@ -24,12 +24,15 @@ class PackedWeight:
     zero_points: bool
     format: str
     key: DenseKey = field(init=False, repr=False)
+    fp8_key: DenseKey = field(init=False, repr=False)  # made here, since Dynamo cannot trace the making
     signature: object = field(init=False, repr=False)  # shared by weights that differ only in their values
 
     def __post_init__(self) -> None:
-        key = packed_key(self.format, self.n, self.k, self.dtype, self.group_size, self.zero_points)
+        fields = self.format, self.n, self.k, self.dtype, self.group_size, self.zero_points
+        key = packed_key(*fields)
         check_packed(self.data, key)
         object.__setattr__(self, "key", key)
+        object.__setattr__(self, "fp8_key", packed_key(*fields, "fp8") if key.format.fp8_decoder else key)
         object.__setattr__(self, "signature", _signature(key, type(self.data), self.data.shape, self.device))
 
     @classmethod
@@ -44,6 +47,11 @@ class PackedWeight:
     @property
     def device(self) -> torch.device:
         return self.data.device
+
+    def key_for(self, activations: str | None) -> DenseKey:
+        """The key of a call with such activations."""
+        check_activations(activations or "", self.format, self.key.format)
+        return self.fp8_key if activations else self.key
 
     def to(self, device: torch.device | str) -> Self:
         return replace(self, data=self.data.to(device))
@@ -61,13 +69,17 @@ class PackedWeight:
         type(self).__init__(self, **{name: state[name] for name in self.__match_args__ if name in state})
 
 
-def packed_key(format: str, n: int, k: int, dtype: torch.dtype, group_size: int, zero_points: bool) -> DenseKey:
-    return _shared_key(registry.format_key_type(format), n, k, dtype, group_size, zero_points)
+def packed_key(
+    format: str, n: int, k: int, dtype: torch.dtype, group_size: int, zero_points: bool, activations: str = ""
+) -> DenseKey:
+    return _shared_key(registry.format_key_type(format), n, k, dtype, group_size, zero_points, activations)
 
 
 @functools.lru_cache(maxsize=4096)  # A custom op asks at every call, and one object compares with itself at once.
-def _shared_key(key_type: type[DenseKey], n: int, k: int, dtype: torch.dtype, size: int, zeros: bool) -> DenseKey:
-    return key_type(n, k, dtype_name(dtype, "dtype"), size, zeros)
+def _shared_key(
+    key_type: type[DenseKey], n: int, k: int, dtype: torch.dtype, size: int, zeros: bool, activations: str
+) -> DenseKey:
+    return key_type(n, k, dtype_name(dtype, "dtype"), size, zeros, activations=activations)
 
 
 @functools.lru_cache(maxsize=4096)

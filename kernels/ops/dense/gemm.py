@@ -19,15 +19,22 @@ from gemmtune.kernels.formats.tensors import TORCH_DTYPES, require_tensor
 
 
 def int4_gemm(
-    x: Tensor, w: Int4Weight, bias: Tensor | None = None, *, out: Tensor | None = None, config: Config | None = None
+    x: Tensor,
+    w: Int4Weight,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    config: Config | None = None,
+    activations: str | None = None,
 ) -> Tensor:
     """x @ w.T + bias, for x [..., K] and packed weights [N, K]. It is for inference, and has no gradient.
 
-    The result goes into `out`, if given. `config` overrides the tables.
+    The result goes into `out`, if given. `config` overrides the tables. With `activations="fp8"`, which needs a Hopper
+    GPU, each row of x is first rounded to E4M3 under a scale of its own.
     """
     if type(w) is not Int4Weight:
         raise InputError(f"w must come from pack_int4 or quantize_int4, not be a {type(w).__name__}")
-    return dense_gemm(x, w, bias, out, config)
+    return dense_gemm(x, w, bias, out, config, activations)
 
 
 def int8_gemm(
@@ -40,20 +47,32 @@ def int8_gemm(
 
 
 def fp4_gemm(
-    x: Tensor, w: Fp4Weight, bias: Tensor | None = None, *, out: Tensor | None = None, config: Config | None = None
+    x: Tensor,
+    w: Fp4Weight,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    config: Config | None = None,
+    activations: str | None = None,
 ) -> Tensor:
     """`int4_gemm` for MXFP4 and NVFP4 weights."""
     if type(w) is not Fp4Weight:
         raise InputError(f"w must come from pack_fp4 or quantize_fp4, not be a {type(w).__name__}")
-    return dense_gemm(x, w, bias, out, config)
+    return dense_gemm(x, w, bias, out, config, activations)
 
 
 def dense_gemm(
-    x: Tensor, w: PackedWeight, bias: Tensor | None = None, out: Tensor | None = None, config: Config | None = None
+    x: Tensor,
+    w: PackedWeight,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    config: Config | None = None,
+    activations: str | None = None,
 ) -> Tensor:
     """`int4_gemm` for any weight format."""
-    outs, shorthand = () if out is None else (out,), ((w.signature, w.data.get_device()), (x, bias))
-    return call(DENSE, (x, w.data, bias), w.key, config, outs, None, shorthand)[0]
+    key = w.key if activations is None else w.key_for(activations)
+    outs, shorthand = () if out is None else (out,), ((w.signature, w.data.get_device(), activations), (x, bias))
+    return call(DENSE, (x, w.data, bias), key, config, outs, None, shorthand)[0]
 
 
 class Dense(Operation[DenseKey]):
@@ -78,7 +97,7 @@ class Dense(Operation[DenseKey]):
         return Problem(key, m) if (m := inputs[0].numel() // key.k) else None
 
     def traced(self, inputs: Tensors, key: DenseKey, instance: str | None, kbatch: int) -> Sequence[Tensor]:
-        return [_op(*inputs, key.n, key.group_size, key.zero_points, instance, kbatch, key.op)]
+        return [_op(*inputs, key.n, key.group_size, key.zero_points, instance, kbatch, key.op, key.activations)]
 
 
 def _define_op(name: str, default_format: str) -> Any:
@@ -92,8 +111,9 @@ def _define_op(name: str, default_format: str) -> Any:
         instance: str | None,
         kbatch: int,
         format: str = default_format,
+        activations: str = "",
     ) -> Tensor:
-        key = packed_key(format, n, x.shape[-1], x.dtype, group_size, zero_points)
+        key = packed_key(format, n, x.shape[-1], x.dtype, group_size, zero_points, activations)
         return call(DENSE, (x, data, bias), key, custom_ops.config_of(instance, kbatch))[0]
 
     return custom_ops.define(name, op, lambda x, data, bias, n, *rest: x.new_empty(*x.shape[:-1], n))

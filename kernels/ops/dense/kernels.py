@@ -14,13 +14,14 @@ from gemmtune.kernels.families.binding import Binding, MainLoop, Matrix, WeightT
 from gemmtune.kernels.families.cpu import instances as cpu
 from gemmtune.kernels.families.cublas import instances as cublas
 from gemmtune.kernels.families.hopper import instances as hopper
+from gemmtune.kernels.families.hopper.fp8 import Fp8Binding
 from gemmtune.kernels.families.instance import Kernels, Launch, Operands
 from gemmtune.kernels.families.strides import Layout, as_rows, row_stride
 from gemmtune.kernels.families.triton import instances as triton
 
 
 def kernels(key: DenseKey) -> Kernels:
-    return _kernels(type(key))
+    return _fp8_kernels(type(key)) if key.activations else _kernels(type(key))
 
 
 @functools.cache
@@ -29,6 +30,11 @@ def _kernels(key_type: type[DenseKey]) -> Kernels:
     cuda = hopper.family(binding, widest_key(key_type)), ampere.family(binding, TILE_K, ampere.PACKED)
     portable = [triton.FAMILY] * (key_type.op in triton.FORMATS)
     return Kernels(*cuda, cublas.family(binding), *portable, cpu.family(_on_cpu))
+
+
+@functools.cache
+def _fp8_kernels(key_type: type[DenseKey]) -> Kernels:
+    return Fp8DenseBinding(key_type.format).kernels(key_type.format, widest_key(key_type))
 
 
 def widest_key(key_type: type[DenseKey]) -> DenseKey:
@@ -56,23 +62,29 @@ def packed_weights(operand: int, key: DenseKey) -> Struct:
 
 
 class DenseBinding(Binding[DenseKey]):
-    tile = staticmethod(functools.lru_cache(maxsize=256)(WeightTile.packed))  # Every footprint asks.
     constants = staticmethod(packed_constants)
 
     def __init__(self, format: WeightFormat) -> None:
         self.decoder, self.registers_a_tile = format.decoder, format.decoder_registers
 
+    def tile(self, key: DenseKey) -> WeightTile:
+        return WeightTile.packed(key)
+
     def layouts(self, key: DenseKey) -> Sequence[Layout | None]:
         return as_rows, None, torch.Tensor.contiguous
 
     def argument(self, problem: Problem[DenseKey], operands: Operands, loop: MainLoop) -> Struct:
-        key, m = problem.key, problem.m
+        key, m, x, size = problem.key, problem.m, operands[0], operands[0].element_size()
         return {
-            "x": loop.activations(Matrix(0, row_stride(operands[0]) * 2, key.k * 2, m)),
+            "x": loop.activations(Matrix(0, row_stride(x) * size, x.shape[-1] * size, m)),
             "scratch": SCRATCH,
             "w": packed_weights(1, key),
             "out": {"values": Pointer(3), "bias": Pointer(2), "m": m, "n": key.n},
         }
+
+
+class Fp8DenseBinding(Fp8Binding[DenseKey], DenseBinding):
+    pass
 
 
 def _on_cpu(key: DenseKey, multiply: cpu.Multiply) -> Launch:

@@ -1,7 +1,7 @@
 // Stores activation(gate) * up, which is half as wide as the product.
 //
-// With PAIRED_TILES (tile_pairs.cuh), a warp's 16 columns are 8 of the gate in its low lanes, and the same 8 of up in its
-// high lanes. Otherwise the weights are interleaved, and a lane's two columns are a gate and its up.
+// With PAIRED_TILES (tile_pairs.cuh), a warp's 16 columns are 8 of the gate in its low lanes, and the same 8 of up in
+// its high lanes. Otherwise the weights are interleaved, and a lane's two columns are a gate and its up.
 #pragma once
 #include "bias_epilogue.cuh"
 

@@ -164,6 +164,27 @@ void multiply_later(float* d, int tokens, const Offer* a, u32 address, bool bf16
     }
   });
 }
+// Like the tensor cores, it cuts each term to 13 bits below the leading bit of the largest.
+void multiply_e4m3_later(float* d, int tokens, const Offer* a, u32 address, bool adds) {
+  const int lane = threadIdx.x % 32;
+  float rows[2][32];
+  for (int i = 0; i < 64; i++)
+    rows[i / 32][i % 32] = widen_e4m3(a[lane / 4 * 4 + i % 16 / 4][i / 32 + i % 32 / 16 * 2] >> i % 4 * 8);
+  self->groups.back().push_back([=] {
+    for (int i = 0; i < tokens / 2; i++) {
+      const int token = i / 4 * 8 + lane % 4 * 2 + i % 2;
+      float terms[33] = {adds ? d[i] : 0}, largest = 0;
+      for (int k = 0; k < 32; k += 16) {
+        const char* b = shared(swizzled(address + token * 128 + k), 16);
+        for (int j = 0; j < 16; j++) terms[1 + k + j] = rows[i / 2 % 2][k + j] * widen_e4m3(b[j]);
+      }
+      for (const float term : terms) largest = std::max(largest, std::fabs(term));
+      const float unit = largest ? std::scalbn(1.f, std::ilogb(largest) - 13) : 1;
+      d[i] = 0;
+      for (const float term : terms) d[i] += std::trunc(term / unit) * unit;
+    }
+  });
+}
 void commit() { self->groups.emplace_back(); }
 void complete(int pending) {
   for (auto& groups = self->groups; (int)groups.size() > pending + 1; groups.pop_front())
@@ -198,6 +219,15 @@ u16 narrow(double value, bool bf16) {
   const int exponent = std::max(std::ilogb(value), 1 - bias);
   const int steps = std::nearbyint(std::scalbn(std::fabs(value), mantissa - exponent));
   return std::signbit(value) << 15 | std::min(infinity, ((exponent + bias - 1) << mantissa) + steps);
+}
+float widen_e4m3(u32 byte) {
+  return (byte & 0x7f) == 0x7f ? NAN : widen((byte & 0x80) << 8 | (byte & 0x7f) << 7, false) * 256;
+}
+u32 narrow_e4m3(float value) {
+  if (std::isnan(value)) return 0x7f;
+  const float size = std::min(std::fabs(value), 448.f);
+  const int exponent = std::max(std::ilogb(size), -6);
+  return std::signbit(value) << 7 | ((exponent + 6) << 3) + (int)std::nearbyint(std::scalbn(size, 3 - exponent));
 }
 
 }  // namespace machine

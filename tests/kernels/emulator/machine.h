@@ -30,6 +30,7 @@ const Offer* exchange(const void* own, int bytes);
 // Asynchronous work happens as late as it may, so that a missing wait shows.
 void copy_later(u32 target, const void* source, int bytes);
 void multiply_later(float* d, int tokens, const Offer* a, u32 address, bool bf16);
+void multiply_e4m3_later(float* d, int tokens, const Offer* a, u32 address, bool adds);
 void commit();
 void complete(int pending);
 
@@ -39,6 +40,8 @@ void barrier_wait(u32 address, u32 parity);
 
 float widen(u16 half, bool bf16);
 u16 narrow(double value, bool bf16);
+float widen_e4m3(u32 byte);
+u32 narrow_e4m3(float value);
 // Element (row, k) of an MMA's first operand, from the lanes' registers.
 inline float fragment(const Offer* a, int row, int k, bool bf16) {
   return widen(a[row % 8 * 4 + k % 8 / 2][row / 8 + k / 8 * 2] >> k % 2 * 16, bf16);

@@ -54,8 +54,12 @@ inline bool __all_sync(u32, u32 v) {
   return v;
 }
 template <typename T>
-T __shfl_xor_sync(u32, T v, int flip) {
-  return *(const T*)machine::exchange(&v, 4)[lane_id() ^ flip];
+T __shfl_sync(u32, T v, int lane) {
+  return *(const T*)machine::exchange(&v, 4)[lane];
+}
+template <typename T>
+T __shfl_xor_sync(u32 lanes, T v, int flip) {
+  return __shfl_sync(lanes, v, lane_id() ^ flip);
 }
 inline u32 __reduce_add_sync(u32, u32 v) {
   const machine::Offer* all = machine::exchange(&v, 4);
@@ -67,6 +71,11 @@ inline u32 __ballot_sync(u32 mask, bool v) { return __reduce_add_sync(mask, (u32
 inline int __popc(u32 v) { return __builtin_popcount(v); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __expf(float v) { return __builtin_expf(v); }
+inline u32 __reduce_max_sync(u32, u32 v) {
+  const machine::Offer* all = machine::exchange(&v, 4);
+  for (int lane = 0; lane < 32; lane++) v = max(v, all[lane][0]);
+  return v;
+}
 inline u32 __byte_perm(u32 low, u32 high, u32 which) {
   u32 v = 0;
   for (int i = 0; i < 4; i++) v |= (((u64)high << 32 | low) >> (which >> i * 4 & 7) * 8 & 0xff) << i * 8;
@@ -86,6 +95,22 @@ inline u32 mask_and_flip(u32 bits, u32 mask, u32 flip) { return (bits & mask) ^ 
 inline u32 select_bits(u32 mask, u32 set, u32 clear) { return (set & mask) | (clear & ~mask); }
 inline u32 rotate_left(u32 bits, int by) { return ((u64)bits << 32 | bits) << by >> 32; }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float __uint_as_float(u32 bits) { return *(float*)&bits; }
+inline u32 select_bytes(u32 low, u32 high, u32 selectors) {
+  machine::require((selectors & 0x8888) == 0, "a selector asks for a byte's sign");
+  return __byte_perm(low, high, selectors);
+}
+inline u32 byte_distances(u32 a, u32 b) {
+  u32 v = 0;
+  for (int shift = 0; shift < 32; shift += 8)
+    v |= __builtin_abs((int)(a >> shift & 0xff) - (int)(b >> shift & 0xff)) << shift;
+  return v;
+}
+inline u32 round_to_e4m3_pair(float first, float second) {
+  return machine::narrow_e4m3(first) | machine::narrow_e4m3(second) << 8;
+}
 inline float reciprocal(float x) { return 1 / x; }
 
 inline float widen(u16 half) { return machine::widen(half, BF16); }

@@ -69,3 +69,6 @@ void wgmma_wait() {
 inline void wgmma(float (&d)[BLOCK_M / 2], const u32 (&a)[4], u64 b) {
   machine::multiply_later(d, BLOCK_M, machine::exchange(a, 16), b * 16, BF16);
 }
+inline void wgmma_e4m3(float (&d)[BLOCK_M / 2], const u32 (&a)[4], u64 b, bool adds) {
+  machine::multiply_e4m3_later(d, BLOCK_M, machine::exchange(a, 16), b * 16, adds);
+}

@@ -23,7 +23,7 @@ def on_gpu(family):
     return sweep.instances_of("int4", family, GPU)
 
 
-@pytest.mark.parametrize("op", sweep.OPS)
+@pytest.mark.parametrize("op", [op for op in sweep.OPS if not op.endswith("fp8")])
 def test_cpu_instances_match_float64(op):
     instances = sweep.instances_of(op, "torch" if op == "batched" else "cpu", CPU)
     sample = (instances * 8)[:8] if op == "batched" else instances[::2]
@@ -46,6 +46,8 @@ def test_the_cpu_family_really_splits_k():
         ("int8", 1),
         ("mxfp4", 1),
         ("nvfp4", 1),
+        ("int4-fp8", 1),
+        ("mxfp4-fp8", 1),
         ("grouped", 2),
         ("grouped-mxfp4", 1),
         ("grouped-nvfp4", 1),

@@ -28,7 +28,9 @@ class DenseWorkload(Workload):
     def __init__(self, key: DenseKey, device: torch.device, exact: bool) -> None:
         packed, values = random_weights(key, device, exact)
         self.key, self.weights = key, packed.data
-        self._reference = ReferenceRows.of_floats([values[None]], (REFERENCE_ROWS, key.k), packed.dtype, device, exact)
+        self._reference = ReferenceRows.of_floats(
+            [values[None]], (REFERENCE_ROWS, key.k), packed.dtype, device, exact, key.activations
+        )
 
     def case(self, m: int) -> Case:
         buffer = GuardedOutput(self._reference, m)
