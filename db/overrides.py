@@ -73,9 +73,10 @@ def pin(run: Run, rule: Pin, default: Entry) -> Changes:
 def deny(database: Database, pattern: str, selectors: Selectors, reason: str = "") -> Changes:
     if not pattern.strip():
         raise InputError("a pattern is an instance's name, in which * stands for any text; this one is blank")
-    rule = Deny(pattern.strip(), selectors.values, reason=reason)
     with Run(database, "deny").editing() as editor:
-        for place in (place for place in decisions.standing(editor.connection) if rule.applies(*place)):
+        places = decisions.standing(editor.connection)
+        rule = Deny(pattern.strip(), selectors.values, bool(selectors.on_named_device(places)), reason=reason)
+        for place in (place for place in places if rule.applies(*place)):
             for each in editor.rules.on(*place):
                 if isinstance(each.rule, Pin) and rule.bars(each.rule.row.config):
                     raise InputError(f"{each} uses such an instance; lift it with `gemmtune rules --remove {each.id}`")

@@ -51,9 +51,11 @@ class Pin(_OnEntry, frozen=True):
 class Deny(_Rule, frozen=True):
     pattern: str  # as a shell's, for the names of instances
     selectors: dict[str, FieldValue]
+    is_whole_name: bool = False  # of a device, so that a denial for the NVIDIA L4 spares the NVIDIA L40S
 
     def applies(self, key: Key, device: Device) -> bool:
-        return Selectors(self.selectors).matches(key, device)
+        is_spared = self.is_whole_name and device.name != self.selectors["device"]
+        return not is_spared and Selectors(self.selectors).matches(key, device)
 
     def bars(self, config: Config) -> bool:
         return fnmatch.fnmatchcase(config.instance, self.pattern)

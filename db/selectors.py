@@ -41,8 +41,12 @@ class Selectors:
 
     def among(self, places: Iterable[Place]) -> list[Place]:
         """A whole name picks that device, even if it is also part of another's name."""
-        found = [place for place in places if self.matches(*place)]
-        return [place for place in found if place[1].name == self.values.get("device")] or found
+        every = list(places)
+        return [place for place in self.on_named_device(every) or every if self.matches(*place)]
+
+    def on_named_device(self, places: Iterable[Place]) -> list[Place]:
+        """Empty unless `device` is the whole name of one."""
+        return [place for place in places if place[1].name == self.values.get("device")]
 
     def __str__(self) -> str:
         rest = dict(self.values)

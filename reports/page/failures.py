@@ -7,7 +7,6 @@ import sqlalchemy as sa
 
 from gemmtune.db import rows, schema
 from gemmtune.db.connection import Database
-from gemmtune.db.selectors import Selectors
 from gemmtune.kernels.core.problem import Config, Device, Key
 
 
@@ -24,7 +23,7 @@ class Failure:
     at: datetime
 
 
-def failures(database: Database, selectors: Selectors) -> list[Failure]:
+def failures(database: Database) -> list[Failure]:
     """Latest first. They include keys that have no rows, as when every config failed."""
     table, found = schema.measurements, dict[tuple[Key, Device, Config], Failure]()
     query = (
@@ -35,8 +34,8 @@ def failures(database: Database, selectors: Selectors) -> list[Failure]:
     )
     with database.reading() as connection:
         for row in connection.execute(query):
-            if (key := rows.key_of(row)) and selectors.matches(key, device := rows.device_of(row)):
-                place = key, device, Config(row.instance, row.kbatch)
+            if key := rows.key_of(row):
+                place = key, rows.device_of(row), Config(row.instance, row.kbatch)
                 count = found.pop(place).count + 1 if place in found else 1
                 found[place] = Failure(*place, count, row.m, row.failure, row.started_at)
     return list(reversed(found.values()))

@@ -81,7 +81,7 @@ class Findings:
 
 def gather(db: Location, given: Mapping[str, Any]) -> Findings:
     database, selectors = Database(db), Selectors.of(given)
-    failed, runs = failures(database, selectors), history.runs(database)
+    failed, runs = failures(database), history.runs(database)
     in_force = {entry.place: entry for entry in store.accepted_table(database)}
     last = decisions.by_place(each for run in runs for each in run.decisions.values())
     places = set(selectors.among([*in_force, *last, *((each.key, each.device) for each in failed)]))

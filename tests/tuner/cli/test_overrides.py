@@ -1,5 +1,6 @@
 """explain, rollback, accept, import, pin, deny, forget and rules, as a team would use them."""
 
+import dataclasses
 import datetime
 import json
 from pathlib import Path
@@ -156,6 +157,17 @@ def test_a_denied_instance_gives_way_to_the_runner_up_and_is_never_measured_agai
     assert FAST not in {*machine.serving(), *(config.instance for *_, config in machine.screened)}
     machine.tune(FAST, n=256)
     assert machine.serving(256) == [FAST] * 3
+
+
+def test_a_devices_whole_name_spares_another_whose_name_holds_it(machine):
+    for name, ns in (("GPU L4", [128]), ("GPU L40S", [128, 256])):
+        machine.device = dataclasses.replace(machine.device, name=name)
+        machine.write_job(ns)
+        machine.nightly(FAST)
+    machine.run(f"deny {FAST} --device 'GPU L4'")
+    machine.run("forget 256x1024 --device 'GPU L4'", 1)
+    assert FAST not in machine.serving(device="GPU L4")
+    assert machine.serving(device="L40S") == machine.serving(256) == [FAST] * 3
 
 
 def test_a_forgotten_shape_stays_out_until_the_rule_is_lifted(machine):
