@@ -68,10 +68,8 @@ def load_in_worker(origin: Origin | bytes) -> None:
 
 def _imported(origin: Origin) -> Declaration:
     with _blaming(origin):
-        if (
-            origin.folder and str(origin.folder) not in sys.path
-        ):  # Last, so that a neighbour such as `random.py` hides no library.
-            sys.path.append(str(origin.folder))
+        if origin.folder and str(origin.folder) not in sys.path:
+            sys.path.append(str(origin.folder))  # Last, so that a neighbour such as `random.py` hides no library.
         module = _run_file(origin.module) if isinstance(origin.module, Path) else importlib.import_module(origin.module)
     found = {name: declared for name, value in vars(module).items() if (declared := _declaration(value))}
     if origin.attribute in found or (origin.attribute is None and len(found) == 1):

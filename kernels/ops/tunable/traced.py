@@ -40,7 +40,9 @@ def call(name: str, arguments: Arguments, keywords: Mapping[str, Any]) -> Any:
             layout += f"('{keyword}', 'integer', None),"
         elif isinstance(value, torch.dtype):
             layout += f"('{keyword}', 'dtype', '{value}'),"
-        elif value is None or isinstance(value, (bool, float, str)):
+        elif isinstance(value, float):  # As text, since infinity has no literal.
+            layout += f"('{keyword}', 'float', '{value!r}'),"
+        elif value is None or isinstance(value, (bool, str)):
             layout += f"('{keyword}', 'constant', {value!r}),"
         else:
             return _outside_the_graph(name, arguments, keywords)
@@ -111,10 +113,9 @@ def _unpacked(tensors: Sequence[Tensor], integers: Sequence[int], layout: str) -
 
 @functools.lru_cache(maxsize=1024)
 def _slots(layout: str) -> list[tuple[str, str, Any]]:
-    return [
-        (keyword, kind, getattr(torch, value.removeprefix("torch.")) if kind == "dtype" else value)
-        for keyword, kind, value in ast.literal_eval(layout)
-    ]
+    parsers: dict[str, Any] = {"dtype": lambda name: getattr(torch, name.removeprefix("torch.")), "float": float}
+    slots = ast.literal_eval(layout)
+    return [(keyword, kind, parsers[kind](value) if kind in parsers else value) for keyword, kind, value in slots]
 
 
 _OP = custom_ops.define("tunable", _run, _fake)

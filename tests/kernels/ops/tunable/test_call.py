@@ -105,6 +105,11 @@ def test_compiled_calls_take_integers_and_dtypes_and_return_several_results(comp
     assert (product.dtype, product[0, 0], sums.shape) == (torch.half, 3, (3,))
 
 
+def test_a_compiled_call_takes_infinity(compiled):
+    kernel = declare()
+    assert mark(compiled(lambda x, w: kernel(x, w, offset=-torch.inf), fullgraph=True)[0], 3) == -torch.inf
+
+
 def test_a_kernel_that_needs_real_memory_is_traced_by_its_reference(compiled):
     def extension(x, w, *, BLOCK, kbatch):
         return torch.from_numpy(x.numpy() @ w.numpy().T) + BLOCK
