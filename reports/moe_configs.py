@@ -17,12 +17,12 @@ PARAMETERS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "n
 
 def to_vllm(table: Table) -> Mapping[str, bytes]:
     """For VLLM_TUNED_CONFIG_FOLDER."""
+    return _files(table, vllm_name, VllmMoeKey.runnable)
 
-    def name(key: VllmMoeKey, device: Device) -> str:
-        gpu = re.sub(r"[\s/]+", "_", device.name)
-        return _file_name(key, key.n, "NVIDIA_H200" if "H200" in gpu.split("_") else gpu).replace(" ", "")
 
-    return _files(table, name, VllmMoeKey.runnable)
+def vllm_name(key: VllmMoeKey, device: Device) -> str:
+    gpu = re.sub(r"[\s/]+", "_", device.name)
+    return _file_name(key, key.n, "NVIDIA_H200" if "H200" in gpu.split("_") else gpu).replace(" ", "")
 
 
 def to_sglang(table: Table) -> Mapping[str, bytes]:

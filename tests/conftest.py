@@ -11,6 +11,7 @@ from gemmtune.kernels import Config, load_table, set_batch_invariant
 from gemmtune.kernels.families.cpu.instances import CpuInstance
 from gemmtune.kernels.families.nvrtc import NvrtcInstance
 from gemmtune.tuner.cli import main
+from gemmtune.tuner.tuning import progress
 from tests.kernels.emulator import Emulator
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -35,6 +36,7 @@ def _own_compile_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _fresh_state(monkeypatch):
     monkeypatch.delenv("GEMMTUNE_TABLE", raising=False)
+    monkeypatch.setattr(progress, "MAX_SILENCE_S", 3600)  # Or a loaded machine would add lines to what is printed.
     monkeypatch.delenv("GEMMTUNE_BATCH_INVARIANT", raising=False)
     set_batch_invariant(None)
     load_table(None)

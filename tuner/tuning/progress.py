@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
@@ -14,6 +15,7 @@ from rich.console import Console
 from gemmtune.reports import wording
 
 T = TypeVar("T")
+MAX_SILENCE_S = 15
 
 
 class Progress:
@@ -21,7 +23,7 @@ class Progress:
 
     def __init__(self, total: int, shown: bool = True, transient: bool = False) -> None:
         console = Console(stderr=True)
-        self._logs = shown and not console.is_terminal
+        self._logs, self._last_line = shown and not console.is_terminal, time.monotonic()
         self._bar = progress.Progress(
             *progress.Progress.get_default_columns(),
             progress.TimeElapsedColumn(),
@@ -33,16 +35,36 @@ class Progress:
         )
         self._task, self._refreshes = self._bar.add_task("", total=total), transient
 
-    def showing(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self._bar.disable else self._bar
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        done = threading.Event()
+        if self._logs and not self._refreshes:
+            threading.Thread(target=self._log_until, args=(done,), daemon=True).start()
+        try:
+            with contextlib.nullcontext() if self._bar.disable else self._bar:
+                yield
+        finally:
+            done.set()
 
     def advance(self, amount: float, description: str) -> None:
         self._bar.update(self._task, advance=amount, description=description, refresh=self._refreshes)
 
     def log(self, line: str) -> None:
         if self._logs:
-            sys.stderr.write(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {wording.printable(line)}\n")
-            sys.stderr.flush()
+            self._last_line = time.monotonic()
+            log_line(line)
+
+    def _log_until(self, done: threading.Event) -> None:
+        """One key may take minutes, and a silent log would not tell that from a hang."""
+        (task,) = self._bar.tasks
+        while not done.wait(self._last_line + MAX_SILENCE_S - time.monotonic()):
+            if time.monotonic() >= self._last_line + MAX_SILENCE_S:
+                self.log(f"{task.percentage:.0f}% done, at {task.description or 'the start'}")
+
+
+def log_line(line: str) -> None:
+    sys.stderr.write(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {wording.printable(line)}\n")
+    sys.stderr.flush()
 
 
 def tracked(

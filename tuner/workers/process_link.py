@@ -134,7 +134,7 @@ def _serve(connection: Connection, modules: Sequence[str]) -> None:
                 importlib.import_module(module)
             sys.path[:] = connection.recv()
             host = Host(connection.recv())
-        host.answer("environment", ())  # Start up while the parent is still planning.
+            host.answer("environment", ())  # Start up while the parent is still planning.
         while True:
             _send(connection, host.answer(*connection.recv()))
 

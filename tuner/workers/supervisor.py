@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from gemmtune.kernels.dispatch import catalog
 from gemmtune.tuner.measure.worker import Verdict
 from gemmtune.tuner.workers.link import DeviceBusy, DeviceUnavailable, Fault, Link, WorkerGone
 
+log = logging.getLogger("gemmtune")
 DEADLINE_S = 120.0
 MAX_RESTARTS = 3  # for the wrong results of one key
 BUSY_PAUSES_S = (1, 10)
@@ -77,14 +79,18 @@ class Supervisor:
             results = self._measure(stage, problem, configs)
         except Fault:
             return [self._alone(stage, problem, config) for config in configs]
-        if stage == "screen" and self._is_believed(problem, results):
+        if stage == "screen":
+            self._right.update((problem.key, each.config) for each in results if not each.failure)
+        at = next((at for at, each in enumerate(results) if _is_suspect(each)), None)
+        if at is None or (stage == "screen" and self._is_believed(problem)):
             return results
-        return [self._afresh(stage, problem, each.config) if _is_suspect(each) else each for each in results]
+        # One at a time, since a restart may import all of vLLM, and after a few the rest are believed.
+        retried, rest = self._afresh(stage, problem, configs[at]), configs[at + 1 :]
+        return [*results[:at], retried, *(self._each(stage, problem, rest) if rest else ())]
 
-    def _is_believed(self, problem: Problem[Key], results: Sequence[Measurement]) -> bool:
+    def _is_believed(self, problem: Problem[Key]) -> bool:
         """Some spaces are full of wrong configs. Once that is plain, a right one that stays right spares a restart."""
-        self._right.update((problem.key, each.config) for each in results if not each.failure)
-        if not any(map(_is_suspect, results)) or self._wrong[problem.key] < MAX_RESTARTS:
+        if self._wrong[problem.key] < MAX_RESTARTS:
             return False
         with contextlib.suppress(Fault):
             control = [self._right[problem.key]] if problem.key in self._right else []
@@ -124,6 +130,8 @@ class Supervisor:
                 return self._link.call(method, arguments, self._deadline_s + RUNS * flops / speed)
             except Fault as fault:
                 self._link.stop()
+                if not self._closed.is_set():
+                    log.warning("The worker restarts, after this fault in %s: %s", method, fault)
                 if not isinstance(fault, DeviceBusy):
                     raise
                 if not pauses:

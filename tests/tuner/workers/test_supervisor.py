@@ -91,6 +91,18 @@ def test_a_space_full_of_wrong_configs_costs_only_a_few_restarts(supervise):
     assert [each.failure for each in supervisor.screen(PROBLEM, [BEFORE, AFTER])] == [None, None]
 
 
+def test_a_first_batch_of_wrong_configs_costs_no_more_restarts(supervise):
+    supervisor, worker = supervise({CULPRIT.instance: "wrong result"})
+    results = supervisor.screen(PROBLEM, [*(Config(CULPRIT.instance, kbatch) for kbatch in range(1, 9)), AFTER])
+    assert [each.failure for each in results] == ["wrong result"] * 8 + [None]
+    assert len(worker.logged("starts")) == 4
+
+
+def test_a_restart_is_told_with_its_cause_at_once(supervise, caplog):
+    supervise({CULPRIT.instance: "segfault once"})[0].screen(PROBLEM, CONFIGS)
+    assert caplog.messages == ["The worker restarts, after this fault in screen: the worker died: Segmentation fault"]
+
+
 @pytest.mark.parametrize("fault", ["segfault once", "wrong result once", "out of memory once", "busy once"])
 def test_a_fault_that_does_not_repeat_is_nobodys(supervise, fault):
     supervisor, worker = supervise({CULPRIT.instance: fault})

@@ -11,20 +11,23 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import msgspec
 import typer
 
 from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.keys.registry import parse_field
+from gemmtune.kernels.core.keys.vllm_moe import VllmMoeKey
 from gemmtune.kernels.core.problem import Config, Key, Problem
-from gemmtune.kernels.cuda.devices import find_device
+from gemmtune.kernels.cuda.devices import describe, find_device
+from gemmtune.reports.moe_configs import vllm_name
 from gemmtune.tuner.dev.tunable import exhaustive, rivals
 from gemmtune.tuner.measure.local import LocalWorker
 from gemmtune.tuner.selection.race import Race
 from gemmtune.tuner.shapes.operation import DEFAULT_OP, operation
 from gemmtune.tuner.shapes.presets import keys_for, parse_ms
+from gemmtune.tuner.tuning.progress import log_line
 
 VLLM_MS = "1,2,4,8,16,24,32,48,64,96,128,256,512,1024,1536,2048,3072,4096"  # those of benchmark_moe.py
 FINALISTS = 8
@@ -44,6 +47,7 @@ class Target(msgspec.Struct):
         return msgspec.json.decode((folder / TARGET).read_bytes(), type=cls)
 
     def load(self) -> Key:
+        log_line(f"importing {self.kernel}")
         op = operation(DEFAULT_OP, self.kernel)
         return keys_for([self.shape], None, op, dict(parse_field(each, op) for each in self.fields))[0]
 
@@ -57,10 +61,14 @@ def tune(
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     (folder / TARGET).write_bytes(msgspec.json.encode(target))
-    variables = os.environ | {"TRITON_CACHE_DIR": str(scratch)} | rivals.hide_shipped_file(target.load(), scratch)
+    variables = os.environ | {"TRITON_CACHE_DIR": str(scratch)}
+    if kernel == VllmMoeKey.op:  # An empty file hides vLLM's own, from which the search would take first guesses.
+        (scratch / vllm_name(cast(VllmMoeKey, target.load()), describe(find_device(None)))).write_text("{}")
+        variables["VLLM_TUNED_CONFIG_FOLDER"] = str(scratch)
     command = [sys.executable, "-P", "-m", "gemmtune.tuner.cli", "tune", "--kernel", kernel, "--shape", shape, "--m", m]
     command += [f"--field={each}" for each in target.fields] + ([f"--trials={trials}"] if trials else [])
     command += ["--db", str(scratch / "history.db"), "-o", str(folder / TABLE), "--force"]
+    log_line(f"tuning {kernel} at {shape}")
     start = time.monotonic()
     subprocess.run(command, env=variables, stdout=sys.stderr, check=True)
     _report(folder, f"tune: {len(target.ms)} M in {time.monotonic() - start:.1f} s, from start to exit")
@@ -81,6 +89,7 @@ def measure_all(
             exhaustive.begin(worker, key, target.ms, parse_ms(m)).write(path)
         for record in exhaustive.measure(worker, key, exhaustive.Record.read(path), seconds):
             record.write(path)
+            log_line(f"measured {record.measured} of {record.configs} configs")
     record = exhaustive.Record.read(path)
     covered = f"{record.measured} of {record.configs} configs at {len(record.times_us)} M"
     _report(folder, f"exhaustive: {covered} in {record.wall_s:.0f} s; {record.cost}")
@@ -100,6 +109,7 @@ def compare(folder: Path) -> None:
         for m, configs in fields.items():
             worker.prepare(key, [*configs.values(), *leaders.get(m, ())], m)
         for m, configs in fields.items():
+            log_line(f"racing at M={m}")
             if leaders.get(m):  # A first race picks the winner, so that its luck does not count in the second.
                 configs["exhaustive"] = Race(worker, Problem(key, m), [*leaders[m], *configs.values()]).fastest()
             if leaders.get(m) and device.type == "cuda":

@@ -16,6 +16,7 @@ from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.tuner.measure.triton_compiles import COMPILES
 from gemmtune.tuner.measure.worker import Worker
+from gemmtune.tuner.tuning.progress import log_line
 
 COST_SAMPLE, CHUNK, AHEAD = 48, 16, 6
 SCHEDULING = "GROUP_SIZE_M"  # only orders the tiles, so its other values are the last to be tried
@@ -80,10 +81,12 @@ def measure(worker: Worker, key: Key, record: Record, seconds: float) -> Iterato
 
 
 def _cost(worker: Worker, key: Key, ms: Sequence[int], configs: Sequence[Config]) -> Cost:
+    log_line(f"compiling {len(configs)} configs, for their cost")
     for m in ms:
         worker.prepare(key, configs, m)
     for m, config in itertools.product(ms, configs):
         COMPILES.wait(Problem(key, m), config)
+    log_line("timing them")
     for m in ms:  # Makes the inputs and references, which a whole search pays for only once.
         worker.screen(Problem(key, m), [])
     start = time.monotonic()

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,17 +29,6 @@ def untuned(problem: Problem[Key], device: torch.device) -> dict[str, Config]:
         found["shipped"] = shipped[min(shipped, key=lambda each: abs(each - m))]
     configs = {name: config_of({each: params.get(each) for each in SPACE}) for name, params in found.items()}
     return {name: config for name, config in configs.items() if not catalog.why_not(config, key, describe(device))}
-
-
-def hide_shipped_file(key: Key, folder: Path) -> dict[str, str]:
-    """The environment in which a search gets no first guesses from vLLM's own tuning."""
-    if not isinstance(key, VllmMoeKey):
-        return {}
-    from gemmtune.kernels.engines.vllm_moe.engine import fused_moe
-
-    name = fused_moe.get_config_file_name(key.experts, key.n, VLLM_DTYPES[key.weights], key.block_shape)
-    (folder / name).write_text("{}")
-    return {"VLLM_TUNED_CONFIG_FOLDER": str(folder)}
 
 
 def autotuned(problem: Problem[Key], configs: Sequence[Config], device: torch.device) -> tuple[Config, float]:
