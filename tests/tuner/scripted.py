@@ -117,8 +117,8 @@ class ScriptedWorker:
 class InlineLink:
     """A link without a process, for tests of what lies above the supervisor."""
 
-    def __init__(self, worker):
-        self.environment, self._worker, self._host = worker.environment, worker, None
+    def __init__(self, worker, environment=None):
+        self.environment, self._worker, self._host = environment or worker.environment, worker, None
 
     def start(self):
         self._host = self._host or Host(self._worker)

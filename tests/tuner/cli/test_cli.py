@@ -27,7 +27,7 @@ def test_the_whole_path_works(run, tmp_path, device):
     assert speeds["floor"] == pytest.approx(cell["time_us"]["floor"] / cell["time_us"]["gemmtune"])
 
 
-def test_a_second_run_adds_to_the_table(run, tmp_path):
+def test_a_second_run_adds_to_the_table(run, in_process, tmp_path):
     run(f"{TUNE} -o table.json")
     run(f"{TUNE} --group-size 32 --zero-points --sampler random -o table.json")
     assert len(json.loads((tmp_path / "table.json").read_text())["entries"]) == 2
@@ -35,22 +35,22 @@ def test_a_second_run_adds_to_the_table(run, tmp_path):
     assert "us at M=" in run("best 1 128 512 --symmetric").out
 
 
-def test_exhaustive_measures_every_candidate(run):
+def test_exhaustive_measures_every_candidate(run, in_process):
     run("tune --shape 64x256 --m 1 --exhaustive --device cpu")
     assert (measurements().stage == "screen").sum() == 9
 
 
-def test_an_untuned_shape_exits_with_1(run):
+def test_an_untuned_shape_exits_with_1(run, in_process):
     run(TUNE)
     assert "nothing tuned for 64x512" in run("best 1 64 512", 1).err
 
 
-def test_verify_reports_regret(run):
+def test_verify_reports_regret(run, in_process):
     run(f"{TUNE} -o table.json")
     assert "At 2 values of M the loss is" in run("verify table.json --regret --points 2 --device cpu").out
 
 
-def test_verify_fails_on_an_unreachable_row(run, tmp_path):
+def test_verify_fails_on_an_unreachable_row(run, in_process, tmp_path):
     run(f"{TUNE} -o table.json")
     path = tmp_path / "table.json"
     path.write_text(path.read_text().replace('"instance": "cpu-', '"instance": "gone-', 1))
@@ -59,7 +59,7 @@ def test_verify_fails_on_an_unreachable_row(run, tmp_path):
     assert "nothing can be verified here" in run("verify table.json --device cpu", 2).err
 
 
-def test_verify_fails_on_a_wrong_result(run, monkeypatch):
+def test_verify_fails_on_a_wrong_result(run, in_process, monkeypatch):
     run(f"{TUNE} -o table.json")
     monkeypatch.setattr(CpuInstance, "_run", lambda self, kbatch, x, weights, out, *addends: out.zero_())
     assert "wrong result at M=1" in run("verify table.json --device cpu", 1).out
@@ -104,7 +104,7 @@ def test_verify_fails_on_a_wrong_result(run, monkeypatch):
         ("bench --table table.json", "No such file"),
     ],
 )
-def test_a_mistake_gets_one_line_and_leaves_no_file(run, tmp_path, line, cause):
+def test_a_mistake_gets_one_line_and_leaves_no_file(run, in_process, tmp_path, line, cause):
     printed = run(line, 2)
     assert cause in printed.err
     assert (printed.out, printed.err.count("\n")) == ("", 1)

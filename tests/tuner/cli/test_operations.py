@@ -21,7 +21,7 @@ WORKLOADS = {
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_an_operation_is_tuned_queried_verified_and_served(run, tmp_path, device, name):
+def test_an_operation_is_tuned_queried_verified_and_served(run, in_process, tmp_path, device, name):
     shape, key, peer = WORKLOADS[name]
     run(f"tune --shape {shape} {key} --m 1,24 --trials 2 --device {device} -o table.json")
     best = json.loads(run(f"best 17 {shape.partition('x')[0]} {shape[-3:]} {key} --json").out)
