@@ -3,13 +3,15 @@
 import collections
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
 
 from gemmtune.db import rows, schema
 from gemmtune.db.bulk_copy import BulkCopy
+from gemmtune.db.editor import Changes
+from gemmtune.db.selectors import Place
 
 SELECTIONS_AT_ONCE = 50
 
@@ -19,6 +21,8 @@ class Added:
     runs: int = 0
     measurements: int = 0
     selections: int = 0
+    changes: Changes = field(default_factory=lambda: Changes(""), compare=False)
+    kept: list[Place] = field(default_factory=list, compare=False)  # where a source's measured rows did not win
 
 
 class Copier:

@@ -1,28 +1,20 @@
 """Joins databases from machines that share nothing."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from datetime import datetime
 
 import sqlalchemy as sa
 
-from gemmtune.db import copying, decisions, rows, schema
+from gemmtune.db import decisions, rows, schema
 from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location, sqlite_path
-from gemmtune.db.copying import Copier
+from gemmtune.db.copying import Added, Copier
 from gemmtune.db.decisions import IS_ACCEPTED, IS_OWN, Decision
-from gemmtune.db.editor import Changes, Editor
+from gemmtune.db.editor import Editor
 from gemmtune.db.rules import Rules
 from gemmtune.db.run import Run
 from gemmtune.db.selectors import Place
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.table import aligned
-
-
-@dataclass
-class Added(copying.Added):
-    changes: Changes = field(default_factory=lambda: Changes(""), compare=False)
-    # Where a source had a measured config that did not replace the one here.
-    kept: list[Place] = field(default_factory=list, compare=False)
 
 
 def merge(sources: Iterable[Location], db: Location = DEFAULT_LOCATION) -> Added:

@@ -35,7 +35,6 @@ FORMATS: Mapping[str, Callable[..., str | Files]] = {
     "vllm-moe": to_vllm,
     "sglang-moe": to_sglang,
 }
-_WITH_NAMESPACE = ("cpp",)
 _HEADER_SUFFIXES = ("h", "hh", "hpp", "hxx", "cuh")
 
 
@@ -60,8 +59,8 @@ def export(
     name = format or format_of(Path(output or ""))
     if name not in FORMATS:
         raise InputError(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
-    if namespace is not None and name not in _WITH_NAMESPACE:
-        raise InputError(f"only the format {' or '.join(_WITH_NAMESPACE)} has a namespace, and this is {name}")
+    if namespace is not None and name != "cpp":
+        raise InputError(f"only the format cpp has a namespace, and this is {name}")
     selected = query.select(db, Selectors.of(selectors), run, table)
     content = FORMATS[name](selected) if namespace is None else FORMATS[name](selected, namespace)
     if not isinstance(content, str):

@@ -27,9 +27,9 @@ class Roofline:
 
 
 def roofline(entry: Entry) -> Roofline | None:
-    key, anchored = entry.key, [at for at in timings(entry) if at.anchor_us > 0]
-    reads = [key.read_bytes(at.measured_m) / at.anchor_us for at in anchored if key.is_memory_bound(at.measured_m)]
-    rates = [key.flops(at.measured_m) / at.anchor_us for at in anchored if _is_compute_bound(key, at.measured_m)]
+    key, raced = entry.key, [at for at in timings(entry) if at.anchor_us > 0]
+    reads = [key.read_bytes(at.measured_m) / at.anchor_us for at in raced if key.is_memory_bound(at.measured_m)]
+    rates = [key.flops(at.measured_m) / at.anchor_us for at in raced if _is_compute_bound(key, at.measured_m)]
     if not reads and not rates:
         return None
     # The reads repeat one measurement. The GEMMs differ, and only the best of them fills the device.

@@ -14,15 +14,10 @@ from gemmtune.tuner.ck import job, machine, problems
 from gemmtune.tuner.ck.profiler import Profiler
 from gemmtune.tuner.ck.results import ResultWriter
 from gemmtune.tuner.cli import options
-from gemmtune.tuner.cli.shapes import Tp, Unfused
 from gemmtune.tuner.tuning.progress import tracked
 
 app = Typer(name="ck", help="Tune Composable Kernel's int4 GEMM on an AMD GPU.", rich_markup_mode=None)
 
-Sources = Annotated[
-    list[str] | None,
-    Option("--shapes", metavar="FILE", help="A model, CSV or log to read shapes from; may be repeated."),
-]
 Program = Annotated[str, Option("--profiler", metavar="PATH", help="The ckProfiler to run.")]
 Verify = Annotated[bool, Option("--verify", help="Have ckProfiler check each result on the CPU, which is slow.")]
 Gpu = Annotated[str | None, Option("--device", metavar="NAME,ARCH,CUS", help="The GPU; by default rocminfo's.")]
@@ -38,9 +33,9 @@ def _help_by_default(context: Context) -> None:
 def run(
     preset: options.Preset = None,
     shapes: options.Shapes = None,
-    sources: Sources = None,
-    tp: Tp = None,
-    unfused: Unfused = False,
+    sources: options.Sources = None,
+    tp: options.Tp = None,
+    unfused: options.Unfused = False,
     m: options.Ms = None,
     program: Program = "ckProfiler",
     verify: Verify = False,
@@ -60,9 +55,9 @@ def run(
 def script(
     preset: options.Preset = None,
     shapes: options.Shapes = None,
-    sources: Sources = None,
-    tp: Tp = None,
-    unfused: Unfused = False,
+    sources: options.Sources = None,
+    tp: options.Tp = None,
+    unfused: options.Unfused = False,
     m: options.Ms = None,
     program: Program = "ckProfiler",
     verify: Verify = False,

@@ -9,23 +9,17 @@ from gemmtune.db.connection import DEFAULT_LOCATION
 from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.tuner.cli import display, options
-from gemmtune.tuner.cli.shapes import Tp, Unfused
 from gemmtune.tuner.shapes.operation import DEFAULT_OP, operation
 from gemmtune.tuner.workers import process_link
-
-Sources = Annotated[
-    list[str] | None,
-    Option("--shapes", metavar="FILE", help="A model, CSV or log to read shapes from; may be repeated."),
-]
 
 
 def tune(
     context: Context,
     preset: options.Preset = None,
     shapes: options.Shapes = None,
-    sources: Sources = None,
-    tp: Tp = None,
-    unfused: Unfused = False,
+    sources: options.Sources = None,
+    tp: options.Tp = None,
+    unfused: options.Unfused = False,
     m: options.Ms = None,
     op: options.Op = "int4",
     kernel: options.Kernel = None,
@@ -84,9 +78,9 @@ def tune(
 def bench(
     preset: options.Preset = None,
     shapes: options.Shapes = None,
-    sources: Sources = None,
-    tp: Tp = None,
-    unfused: Unfused = False,
+    sources: options.Sources = None,
+    tp: options.Tp = None,
+    unfused: options.Unfused = False,
     m: options.Ms = None,
     op: options.Op = "int4",
     kernel: options.Kernel = None,
@@ -104,7 +98,7 @@ def bench(
     device_name: options.RunOn = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time gemmtune beside other libraries, after checking each one's results.
+    """Check and time gemmtune beside other libraries.
 
     By default it runs the qwen2-72b preset on a GPU, or the demo preset on a CPU, at twelve values of M.
     """

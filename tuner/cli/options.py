@@ -28,6 +28,12 @@ Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="NxK", help="A weight shape, or a list of groups joined by +; may be repeated."),
 ]
+Sources = Annotated[
+    list[str] | None,
+    Option("--shapes", metavar="FILE", help="A model, CSV or log to read shapes from; may be repeated."),
+]
+Tp = Annotated[str | None, Option("--tp", metavar="LIST", help="A model's tensor-parallel sizes, such as 1,2,4.")]
+Unfused = Annotated[bool, Option("--unfused", help="Keep a model's q, k and v apart, and its gate and up.")]
 Ms = Annotated[
     str | None,
     Option("--m", metavar="LIST", help="Values and ranges of M, the tokens of one call, such as 1,16,32-128."),

@@ -132,7 +132,8 @@ def merge(
     Their rows come into force where --db has none, or where they were measured to be faster.
     """
     added = merge_databases(sources, db)
-    print(f"Added {added.runs} runs, {added.measurements} measurements and {added.selections} selections")
+    counts = map(wording.count, (added.runs, added.measurements, added.selections), ("run", "measurement", "selection"))
+    print("Added {}, {} and {}".format(*counts))
     for place in dict.fromkeys(added.kept):
         print(wording.printable(f"Kept rows that the merged ones did not beat: {describe(*place)}"))
     if added.changes:

@@ -4,23 +4,20 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from gemmtune.tuner.cli import options
 
 if TYPE_CHECKING:
     from gemmtune.tuner.shapes.sources import CountedShape
 
-Tp = Annotated[str | None, Option("--tp", metavar="LIST", help="A model's tensor-parallel sizes, such as 1,2,4.")]
-Unfused = Annotated[bool, Option("--unfused", help="Keep a model's q, k and v apart, and its gate and up.")]
-
 
 def shapes(
     source: Annotated[
         str, Argument(metavar="FILE", help="A config.json, model folder, hub id, table, TunableOp file or log.")
     ],
-    tp: Tp = None,
-    unfused: Unfused = False,
+    tp: options.Tp = None,
+    unfused: options.Unfused = False,
     op: options.Op = "int4",
     dtype: options.Dtype = None,
     group_size: options.GroupSize = None,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from gemmtune import reports
@@ -40,10 +40,6 @@ def steps(job: Job, links: Sequence[Link] = (), retry_failed: bool = False, forc
     if not force:
         _check_table(job, existing(job.db))
     return list(retuning.steps(job, links or links_for(job), retry_failed))
-
-
-def dry_run(job: Job, links: Sequence[Link] = (), retry_failed: bool = False) -> Iterator[str]:
-    return map(str, steps(job, links, retry_failed))
 
 
 def run_job(

@@ -56,7 +56,7 @@ class Site:
         return summary
 
     def dry_run(self, retry_failed=False, **script):
-        return list(nightly_run.dry_run(self.job(), [InlineLink(self.worker(**script))], retry_failed))
+        return list(map(str, nightly_run.steps(self.job(), [InlineLink(self.worker(**script))], retry_failed)))
 
     def command(self, *options):
         """The exit status of `gemmtune nightly`."""
