@@ -1,5 +1,6 @@
 """A safetensors checkpoint's files, and the tensors in them."""
 
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -44,8 +45,10 @@ class Checkpoint:
         tensor: torch.Tensor = self._files[name].get_tensor(name).to(device, copy=True)
         return tensor
 
-    def shape(self, name: str) -> list[int]:
-        return list(self._files[name].get_slice(name).get_shape())
+    def size(self, name: str) -> int:
+        """The bytes of a tensor of codes."""
+        tensor = self._files[name].get_slice(name)
+        return math.prod(map(int, tensor.get_shape())) * (4 if tensor.get_dtype() == "I32" else 1)
 
 
 def loadable(config: dict[str, Any], folder: Path) -> Quantization | None:

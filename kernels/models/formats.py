@@ -3,9 +3,11 @@
 import warnings
 
 import torch
+import torch.nn.functional as F
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import ceil_div
+from gemmtune.kernels.formats.tensors import holds_integers
 from gemmtune.kernels.models.codes import Codes
 
 WORD_BITS = 32
@@ -69,6 +71,15 @@ def decode_compressed(
         zeros = _unpack(zero_point.T, bits).T[:n]
     unset = g_idx is None or bool((g_idx == -1).all())  # The library's mark for groups in their natural order.
     return Codes(_unpack(packed, bits)[:, :k], scales, zeros, None if unset else g_idx, bits)
+
+
+def as_words(values: torch.Tensor, bits: int) -> torch.Tensor:
+    """compressed-tensors' unpacked `weight`, as its `weight_packed` would be."""
+    half = 1 << bits - 1
+    if values.dtype != torch.int8 or not _sides(values, "weight") or not holds_integers(values, -half, half - 1):
+        raise InputError(f"weight must be int8, from {-half} to {half - 1}; check the format and the bit width")
+    codes = F.pad(values.view(torch.uint8) + half, (0, -values.shape[1] % (WORD_BITS // bits)))
+    return (codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
 
 
 def _gptq_zeros(qzeros: torch.Tensor, q: torch.Tensor, version: int, bits: int) -> torch.Tensor:

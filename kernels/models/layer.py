@@ -87,7 +87,7 @@ class PackedLayer(nn.Module):
                 w, order = saved.restore(packed, layout), state.get(prefix + "order")
                 if w.shape != self._weight.shape:
                     raise InputError(f"the saved weights are {sizes(w.shape)}, not {sizes(self._weight.shape)}")
-                if type(w) is not type(self._weight):
+                if w.format != self._weight.format:
                     raise InputError(f"the saved weights are {w.key.op}, not {self._weight.key.op}")
                 saved.check_order(order, w)
                 _check_bias(state.get(prefix + "bias"), w)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.formats.fp4.packing import Fp4Weight
 from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.kernels.formats.int4.packing import Int4Weight, quantize_int4
 from gemmtune.kernels.formats.packed.weight import PackedWeight
@@ -15,11 +16,11 @@ from gemmtune.kernels.formats.tensors import dtype_name
 from gemmtune.kernels.models import formats
 from gemmtune.kernels.models.codes import Codes, pack_codes
 from gemmtune.kernels.models.layer import PackedLayer
-from gemmtune.kernels.ops.dense.gemm import int4_gemm, int8_gemm
+from gemmtune.kernels.ops.dense.gemm import fp4_gemm, int4_gemm, int8_gemm
 
 
 class PackedLinear(PackedLayer):
-    """For inference. A subclass names its format's public function, whose custom op has the same name."""
+    """For inference. A subclass names its format's public function."""
 
     _gemm: ClassVar[Callable[..., Tensor]]
 
@@ -42,9 +43,9 @@ class PackedLinear(PackedLayer):
         w = self._weight
         if x.dtype != w.dtype:
             raise InputError(f"x is {x.dtype}, but the weights were packed for {w.dtype}")
-        op = getattr(torch.ops.gemmtune, type(self)._gemm.__name__)
+        x, op = self._gathered(x), torch.ops.gemmtune.dense_gemm
         with torch.no_grad():
-            y: Tensor = op(self._gathered(x), self.packed, self.bias, w.n, w.group_size, w.zero_points, None, 1)
+            y: Tensor = op(x, self.packed, self.bias, w.n, w.group_size, w.zero_points, None, 1, w.format)
         return y
 
     def _gathered(self, x: Tensor) -> Tensor:
@@ -59,6 +60,10 @@ class PackedLinear(PackedLayer):
 
 class Int8Linear(PackedLinear):
     _gemm = int8_gemm
+
+
+class Fp4Linear(PackedLinear):
+    _gemm = fp4_gemm
 
 
 class Int4Linear(PackedLinear):
@@ -144,4 +149,5 @@ class Int4Linear(PackedLinear):
 
 def linear_for(w: PackedWeight, order: Tensor | None = None, bias: Tensor | None = None) -> PackedLinear:
     """The layer of the weights' format."""
-    return (Int4Linear if isinstance(w, Int4Weight) else Int8Linear).holding(w, order, bias)
+    kind = Int4Linear if isinstance(w, Int4Weight) else Fp4Linear if isinstance(w, Fp4Weight) else Int8Linear
+    return kind.holding(w, order, bias)

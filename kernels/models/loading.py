@@ -20,7 +20,7 @@ from gemmtune.kernels.models.stored import StoredLayers
 def load_checkpoint(
     model: nn.Module, source: str | os.PathLike[str], *, device: torch.device | str | None = None
 ) -> list[str]:
-    """Loads a GPTQ, AWQ or compressed-tensors checkpoint, whole or not at all, and returns the packed layers' names.
+    """Loads a quantised checkpoint, whole or not at all, and returns the packed layers' names.
 
     `source` is a folder, a safetensors file beside its config, or a hub id. Each tensor takes the dtype of the one
     that it replaces. It goes to `device`, or else where that one was, or else from the meta device to the CPU.

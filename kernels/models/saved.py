@@ -3,6 +3,7 @@
 import torch
 
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.formats.fp4.packing import Fp4Weight
 from gemmtune.kernels.formats.int4.packing import Int4Weight
 from gemmtune.kernels.formats.int8.packing import Int8Weight
 from gemmtune.kernels.formats.packed.layout import LAYOUT_VERSION
@@ -10,12 +11,12 @@ from gemmtune.kernels.formats.packed.weight import PackedWeight
 
 # Files hold positions in these tuples.
 _DTYPES = (torch.float16, torch.bfloat16)
-_FORMATS = (Int4Weight, Int8Weight)
+_FORMATS = (("int4", Int4Weight), ("int8", Int8Weight), ("mxfp4", Fp4Weight), ("nvfp4", Fp4Weight))
 
 
 def layout_of(w: PackedWeight) -> torch.Tensor:
     fields = [LAYOUT_VERSION, w.n, w.k, _DTYPES.index(w.dtype), w.group_size, w.zero_points]
-    if position := _FORMATS.index(type(w)):  # An int4 layer leaves its format out.
+    if position := _FORMATS.index((w.format, type(w))):  # An int4 layer leaves its format out.
         fields.append(position)
     return torch.tensor(fields, dtype=torch.int32, device="cpu")
 
@@ -31,7 +32,8 @@ def restore(packed: torch.Tensor | None, layout: torch.Tensor | None) -> PackedW
     if len(fields) != 6 or fields[2] not in range(len(_DTYPES)) or fields[5] not in range(len(_FORMATS)):
         raise InputError(f"the layout {layout.tolist()} is damaged; pack the weights again from the original model")
     n, k, dtype, group_size, zero_points, position = fields
-    return _FORMATS[position](packed, n, k, _DTYPES[dtype], group_size, bool(zero_points))
+    format, kind = _FORMATS[position]
+    return kind(packed, n, k, _DTYPES[dtype], group_size, bool(zero_points), format)
 
 
 def check_order(order: torch.Tensor | None, w: PackedWeight) -> None:

@@ -1,15 +1,20 @@
 """A checkpoint's quantised layers, matched to a model's slots."""
 
 import re
+import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.models.checkpoint import Checkpoint
-from gemmtune.kernels.models.codes import fuse, pack_codes, pack_experts
+from gemmtune.kernels.models.codes import Codes, fuse, pack_codes, pack_experts
+from gemmtune.kernels.models.fp4_codes import Fp4Codes, stacked
 from gemmtune.kernels.models.naming import naming
+from gemmtune.kernels.models.quantization.scheme import weight_only_notice
 from gemmtune.kernels.models.reader import LayerReader
 from gemmtune.kernels.models.renaming import Place, Renaming
 from gemmtune.kernels.models.slots import Slot, slots
@@ -26,7 +31,7 @@ class StoredLayers:
         by_weight = slots(model)
         packed = {each.name: Place(each.weight) for each in by_weight.values() if self.reader.is_packed}
         for name in self.reader.layers:
-            place = packed.get(name) or self.renaming.place(f"{name}.weight")
+            place = packed.get(name) or self.renaming.place(self.reader.weight_name(name))
             if place is None or place.name not in by_weight:
                 what = "no such layer" if place is None else f"a {_class_at(model, place)} there"
                 raise InputError(
@@ -41,20 +46,25 @@ class StoredLayers:
         filled = {each.owner for each in self.slots}
         if dense := [each for each in by_weight.values() if each.owner in filled and each not in self._sources]:
             raise InputError(f"{dense[0].weight} is dense, unlike the experts' other weights; quantise them alike")
+        if checkpoint.quantization and (asked := checkpoint.quantization.unserved_activations):
+            warnings.warn(weight_only_notice(asked), stacklevel=1)
 
     def size(self, slot: Slot) -> int:
         """About the bytes that its packed layer takes."""
         return sum(map(self.reader.size, self._sources[slot].values()))
 
     def layer(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> nn.Module:
-        if slot.is_stack and not self.reader.is_packed:
+        if slot.is_stack and not (self.reader.is_packed or self.reader.has_stacks):
             return self._stack(slot, dtype, device)
         name, *_ = self._sources[slot].values()
         with naming(name):
             bias = self.reader.bias(name, slot.bias is not None, device)
             if self.reader.is_packed:
                 return slot.layer(*self.reader.packed(name, slot.shape, dtype, device), bias)
-            return slot.layer(*pack_codes(self.reader.codes(name, slot.name, slot.shape, device), dtype), bias)
+            codes = self.reader.codes(name, slot.name, slot.shape, device)
+            return slot.layer(
+                *(pack_codes(codes, dtype) if isinstance(codes, Codes) else (codes.pack(dtype), None)), bias
+            )
 
     def _stack(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> nn.Module:
         (count, n, k), parts = slot.shape, next(iter(self._sources[slot])).parts
@@ -68,12 +78,22 @@ class StoredLayers:
                 codes.append(self.reader.codes(name, name, (n // parts, k), device))
                 biases.append(self.reader.bias(name, slot.bias is not None, device))
         with naming(slot.weight):
-            experts = [fuse(codes[first : first + parts]) for first in range(0, len(codes), parts)]
             bias = None
             if any(each is not None for each in biases):
                 zeros = torch.zeros(n // parts, device=device)
                 bias = torch.cat([zeros if each is None else each for each in biases]).view(count, -1)
-            return slot.layer(*pack_experts(experts, dtype), bias)
+            return slot.layer(*_pack_stack(codes, count, dtype), bias)
+
+
+def _pack_stack(
+    parts: Sequence[Codes | Fp4Codes], experts: int, dtype: torch.dtype
+) -> tuple[PackedWeight, torch.Tensor | None]:
+    integers, step = [each for each in parts if isinstance(each, Codes)], len(parts) // experts
+    if not integers:
+        return stacked([each for each in parts if isinstance(each, Fp4Codes)], experts).pack(dtype), None
+    if len(integers) < len(parts):
+        raise InputError("some experts hold integers and some floats; quantise them alike")
+    return pack_experts([fuse(integers[first : first + step]) for first in range(0, len(parts), step)], dtype)
 
 
 def _class_at(model: nn.Module, place: Place) -> str:

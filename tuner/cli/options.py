@@ -51,7 +51,7 @@ Kernel = Annotated[
 ]
 Dtype = Annotated[str | None, Option(help="The activations' type: fp16 (the default) or bf16.")]
 GroupSize = Annotated[
-    int | None, Option(help="Weights to a scale: 32, 64, 128, or -1 for a whole row. By default 128; for int8, -1.")
+    int | None, Option(help="Integers to a scale: 32, 64, 128, or -1 for a whole row. By default 128; for int8, -1.")
 ]
 ZeroPoints = Annotated[
     bool | None, Option("--zero-points/--symmetric", help="Whether the weights have zero points. By default not.")

@@ -34,15 +34,16 @@ def from_pretrained(
 ) -> Any:
     """A transformers model with packed layers, from a folder or a hub id.
 
-    The checkpoint is GPTQ, AWQ, AutoRound or compressed-tensors, or was saved from such a model. With `quantize`,
-    "int4" or "int8", it is a dense one, whose layers are rounded to nearest as they load; `group_size`, `zero_points`
-    and `skip` are then those of `swap_linears`. `options`, such as `dtype` and `device_map`, go to transformers.
+    The checkpoint is GPTQ, AWQ, AutoRound, compressed-tensors, ModelOpt or gpt-oss, or was saved from such a model.
+    With `quantize`, "int4", "int8", "mxfp4" or "nvfp4", it is a dense one, whose layers are rounded to nearest as they
+    load; `group_size`, `zero_points` and `skip` are then those of `swap_linears`. `options`, such as `dtype` and
+    `device_map`, go to transformers.
     """
     import_the_real_kernels()
     from gemmtune.kernels.engines.transformers import quantizer, rounded, stored  # noqa: F401 (They register themselves.)
 
     if quantize is None and (group_size is not None or zero_points or skip is not None):
-        raise InputError("group_size, zero_points and skip apply only with quantize='int4' or 'int8'")
+        raise InputError("group_size, zero_points and skip apply only with quantize, such as quantize='int4'")
     if unsupported := [name for name in _UNSUPPORTED if options.get(name)]:
         raise InputError(f"from_pretrained does not support {unsupported[0]}; leave it out")
     rounding = None if quantize is None else Rounding.of(quantize, group_size, zero_points, skip)

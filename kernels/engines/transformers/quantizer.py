@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -32,7 +33,7 @@ class Request(QuantizationConfigMixin):
         return {"quant_method": self.quant_method}
 
 
-class Quantizer(HfQuantizer):
+class Quantizer(HfQuantizer, ConversionOps):
     is_trainable = False
 
     def __init__(self, request: Request, **options: Any) -> None:
@@ -41,6 +42,9 @@ class Quantizer(HfQuantizer):
 
     def choose(self, model: Any, files: Sequence[Path]) -> list[Slot]:
         raise NotImplementedError
+
+    def receive(self, slot: Slot, weight: Tensor) -> None:
+        """A tensor under the name of the slot's dense weight, as some formats' codes are too. It is then dropped."""
 
     def size(self, slot: Slot) -> int:
         """In bytes, once packed."""
@@ -69,6 +73,20 @@ class Quantizer(HfQuantizer):
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         self.dtype = dtype if dtype in TORCH_DTYPES.values() else torch.float16
         return self.dtype
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self.slots
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return self
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        arrived = {name: value[0] if isinstance(value, list) else value for name, value in input_dict.items()}
+        for name in arrived.keys() & self.slots.keys():
+            weight = arrived[name]
+            self.receive(self.slots[name], weight)
+            arrived[name] = weight.new_zeros([1] * weight.dim(), dtype=self.dtype)
+        return arrived
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return self.size(self.slots[param_name]) / param.numel() if param_name in self.slots else param.element_size()

@@ -16,7 +16,7 @@ from gemmtune.kernels.models.slots import Slot
 from gemmtune.kernels.models.stored import SPARE, StoredLayers
 
 # Stacking renames an expert's `weight_scale` to `down_proj_scale`.
-_OWN_LEAVES = {leaf.removeprefix("weight") for leaves in LEAVES.values() for leaf in (*leaves, "bias")}
+_OWN_LEAVES = {leaf.removeprefix("weight") for leaves in LEAVES.values() for leaf in (*leaves, "bias")} - {""}
 
 
 @register_quantizer("gemmtune-stored")

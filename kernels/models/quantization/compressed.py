@@ -9,6 +9,7 @@ import msgspec
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL
 from gemmtune.kernels.models.quantization.scheme import (
+    FP4_SCHEMES,
     WAY_OUT,
     GroupSize,
     Layout,
@@ -22,6 +23,9 @@ from gemmtune.kernels.models.quantization.scheme import (
 )
 
 CLASS = "Linear"
+# Each layer's own settings and tensors say which of these it is in.
+FORMATS = ("pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized", "mixed-precision")
+UNPACKED_FORMATS = ("int-quantized", "naive-quantized")  # A byte for each code, as the library writes W4A8.
 
 
 class Weights(msgspec.Struct):
@@ -32,24 +36,40 @@ class Weights(msgspec.Struct):
     symmetric: bool = True
     actorder: bool | str = False
 
+    def fp4_scheme(self, name: str) -> Scheme:
+        """The library, too, tells the two formats apart by their groups."""
+        for scheme in FP4_SCHEMES.values():
+            if (self.type, self.num_bits, self.group_size) == ("float", 4, scheme.group_size):
+                require(f"{name}.weights.symmetric", self.symmetric, True)
+                require(f"{name}.weights.actorder", self.actorder, False, "weight", "static")
+                return scheme
+        kind = f"{self.num_bits}-bit {self.type} weights" + f" in groups of {self.group_size}" * (self.num_bits == 4)
+        raise NoKernelError(f"{name}.weights.type is {self.type!r}, and there is no kernel for {kind}; {WAY_OUT}")
+
+
+class Activations(msgspec.Struct):
+    num_bits: int = 8
+    type: str = "int"
+
+    @property
+    def name(self) -> str:
+        return f"FP{self.num_bits}" if self.type == "float" else f"{self.type}{self.num_bits}"
+
 
 class Group(msgspec.Struct):
     targets: tuple[str, ...] = ()  # Each a class, a layer's full name, or a pattern after "re:".
     weights: Weights | None = None
-    input_activations: Any = None
+    input_activations: Activations | None = None
     output_activations: Any = None
 
     def scheme(self, name: str) -> Scheme | None:
         if (weights := self.weights) is None:
             return None
         if weights.type != "int":
-            kind = f"{weights.num_bits}-bit {weights.type} weights"
-            raise NoKernelError(
-                f"{name}.weights.type is {weights.type!r}, and there is no kernel for {kind}; {WAY_OUT}"
-            )
+            return weights.fp4_scheme(name)
         check_bits(f"{name}.weights.num_bits", weights.num_bits, not weights.symmetric)
         require(f"{name}.weights.strategy", weights.strategy, "group", "channel")
-        if self.input_activations:
+        if self.input_activations and weights.num_bits != 4:
             raise NoKernelError(f"{name} quantises activations (input_activations), which is not supported; {WAY_OUT}")
         if not (size := weights.group_size if weights.strategy == "group" else PER_CHANNEL):
             raise InputError(f"{name}.weights.group_size is missing; it must be a whole number")
@@ -68,6 +88,11 @@ class CompressedTensors(Quantization, kw_only=True):
             raise InputError("config_groups quantises no weights; use the unquantised model")
         return scheme
 
+    @property
+    def unserved_activations(self) -> str | None:
+        asked = (group.input_activations for group in self.config_groups.values())
+        return " and ".join(sorted({each.name for each in asked if each})) or None
+
     def scheme_of(self, names: Sequence[str]) -> Scheme | None:
         """In the library's order: exact names, then patterns alphabetically, then the class."""
         ignored, targeted = self._patterns
@@ -77,10 +102,10 @@ class CompressedTensors(Quantization, kw_only=True):
         return next((self._targets[each] for each in found if each in self._targets), None)
 
     def layout(self) -> Layout:
-        require("format", self.format, "pack-quantized")
+        require("format", self.format, *FORMATS, *UNPACKED_FORMATS)
         refuse_rotation("transform_config", self.transform_config)
         for name, group in self.config_groups.items():
-            if group.output_activations or group.input_activations:
+            if group.output_activations or (group.input_activations and not group.weights):
                 raise NoKernelError(f"{name} quantises activations, which is not supported; {WAY_OUT}")
         return "compressed-tensors"
 

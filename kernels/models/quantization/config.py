@@ -9,6 +9,7 @@ import msgspec
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.models.quantization.compressed import CompressedTensors
+from gemmtune.kernels.models.quantization.fp4 import GptOss, ModelOpt
 from gemmtune.kernels.models.quantization.gptq import AutoRound, Awq, Gptq
 from gemmtune.kernels.models.quantization.scheme import WAY_OUT, NoKernelError, Quantization
 
@@ -17,8 +18,12 @@ METHODS: Mapping[str, type[Quantization]] = {
     "awq": Awq,
     "auto-round": AutoRound,
     "compressed-tensors": CompressedTensors,
+    "mxfp4": GptOss,
+    "modelopt": ModelOpt,
+    "modelopt-fp4": ModelOpt,
 }
-SIDE_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}  # Older checkpoints have only one of these.
+# Older checkpoints have only one of these.
+SIDE_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
 SECTIONS = ("quantization_config", "compression_config")  # Early compressed-tensors wrote the second.
 NESTED = ("thinker_config", "text_config")  # The way down to a multimodal model's language model.
 # What a model with packed layers saves. It names no quant_method, so transformers alone refuses it: an unknown one
@@ -41,6 +46,8 @@ def quantization_of(config: Mapping[str, Any], folder: Path | None = None) -> Qu
     method = str(settings.get("quant_method")).lower().replace("_", "-")
     if method not in METHODS:
         raise NoKernelError(f"quant_method {settings.get('quant_method')!r} is not supported; {WAY_OUT}")
+    if METHODS[method] is ModelOpt and "quantization" in settings:  # Its own file has them one level down.
+        settings = _object(settings["quantization"], "quantization") | settings
     try:
         named = {_OLD_NAMES.get(name, name): value for name, value in settings.items()}
         quantization = msgspec.convert(_without_nulls(named), METHODS[method], strict=False)

@@ -10,12 +10,13 @@ import msgspec
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL, largest_group_in
+from gemmtune.kernels.formats.fp4.format import Mxfp4Key, Nvfp4Key
 
 HEAD = "lm_head"
 WAY_OUT = "use a 4-bit or symmetric 8-bit checkpoint, or the unquantised model"
 
 GroupSize = Annotated[int, msgspec.Meta(ge=PER_CHANNEL)]
-Layout = Literal["gptq", "gptq_v2", "awq", "compressed-tensors"]  # of a layer's tensors
+Layout = Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "gpt-oss", "modelopt"]  # of a layer's tensors
 
 
 class NoKernelError(InputError):
@@ -30,6 +31,14 @@ class Scheme:
     group_size: int
     zero_points: bool
     act_order: bool = False  # A group's inputs are scattered over K.
+    floats: str = ""  # The name of an FP4 format, in place of integers.
+
+    @property
+    def format(self) -> str:
+        return self.floats or f"int{self.bits}"
+
+
+FP4_SCHEMES = {key.op: Scheme(4, key.group_size, False, floats=key.op) for key in (Mxfp4Key, Nvfp4Key)}
 
 
 def exact_group(size: int, k: int) -> int | None:
@@ -49,6 +58,11 @@ class Quantization(msgspec.Struct, kw_only=True, dict=True):
         """For a layer that is stored quantised, under a name that the settings do not know."""
         raise NotImplementedError
 
+    @property
+    def unserved_activations(self) -> str | None:
+        """A type that the checkpoint asks for, and that 16 bits take the place of."""
+        return None
+
     def scheme_of(self, names: Sequence[str]) -> Scheme | None:
         """From the names that one layer may have in the checkpoint; None if it is not quantised."""
         raise NotImplementedError
@@ -56,6 +70,10 @@ class Quantization(msgspec.Struct, kw_only=True, dict=True):
     def layout(self) -> Layout:
         """Refuses a checkpoint whose shapes are known but whose tensors would decode or compute wrongly."""
         raise NotImplementedError
+
+
+def weight_only_notice(activations: str) -> str:
+    return f"the checkpoint asks for {activations} activations, but gemmtune runs it weight-only, on 16-bit ones"
 
 
 def check_bits(setting: str, bits: int, zero_points: bool) -> None:

@@ -90,9 +90,20 @@ def compressed_tensors():
     yield "compressed-tensors/act_order", linear, packed, compressor.decompress_weight(packed, settings)
 
 
+def nvidia_modelopt():
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    weight = (torch.randn(N, K) * torch.logspace(-3, 0, N)[:, None]).bfloat16()
+    codes, scales, tensor_scale = NVFP4QTensor.quantize(weight, 16)
+    decoded = codes.dequantize(torch.float32, scale=scales, double_scale=tensor_scale, block_sizes={-1: 16})
+    packed = {"weight": codes._quantized_data, "weight_scale": scales, "weight_scale_2": tensor_scale}
+    yield "modelopt/nvfp4", SimpleNamespace(weight=decoded), packed | {"original": weight}, decoded
+
+
 def main(library):
     torch.manual_seed(0)
-    recorder = {each.__name__: each for each in (auto_gptq, gptqmodel, autoawq, compressed_tensors)}[library]
+    recorders = auto_gptq, gptqmodel, autoawq, compressed_tensors, nvidia_modelopt
+    recorder = {each.__name__: each for each in recorders}[library]
     recorded = {}
     for case, linear, packed, decoded in recorder():
         assert torch.equal(decoded, linear.weight), f"{library} does not read back what it wrote for {case}"

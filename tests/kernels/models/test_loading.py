@@ -135,8 +135,12 @@ def compressed(weights=(), **group):
         (COMPRESSED | {"format": "float-quantized"}, "format is 'float-quantized'"),
         (COMPRESSED | {"transform_config": {"config_groups": {}}}, "rotates"),
         (compressed({"num_bits": 8}), "num_bits is 8"),
-        (compressed({"type": "float"}), "type is 'float'"),
-        (compressed(input_activations={"num_bits": 8}), "quantises activations"),
+        (compressed({"type": "float", "group_size": 64}), "4-bit float weights in groups of 64"),
+        (compressed({"type": "float"}), "symmetric is False"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "groups of 32"),
+        ({"quant_method": "mxfp4"}, r"no tensor is named \*_blocks"),
+        (compressed({"num_bits": 8, "symmetric": True}, input_activations={"num_bits": 8}), "quantises activations"),
     ],
 )
 def test_settings_without_a_kernel_are_refused(settings, cause, tmp_path):

@@ -262,8 +262,8 @@ def test_a_multimodal_config_gives_its_language_model(source, inside):
         (quantized(GPTQ | {"bits": 8, "sym": False}), None, "8-bit weights with zero points"),
         (quantized(GPTQ | {"group_size": 16}), None, "no kernel for groups of 16"),
         (quantized({"quant_method": "fp8"}), None, "'fp8'"),
-        (quantized(compressed(type="float")), None, "4-bit float"),
-        (quantized(compressed(activations={"num_bits": 8})), None, "input_activations"),
+        (quantized(compressed(type="float", group_size=64)), None, "4-bit float"),
+        (quantized(compressed(num_bits=8, activations={"num_bits": 8})), None, "input_activations"),
         (quantized(compressed(["re:("])), None, "pattern '\\('"),
         (quantized(compressed(["re:.*"])), None, "no layer"),
         (quantized(compressed([r"re:.*experts\.3\."]), MIXTRAL), None, "not all quantised alike"),
@@ -282,7 +282,7 @@ def test_a_folder_and_a_hub_id_give_their_config(source, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(DENSE))
     served = {("owner/Model-3.1", "config.json"): tmp_path / "config.json"}
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *request: served[request])
-    with pytest.warns(UserWarning, match="did not say whether it has a quant"):
+    with pytest.warns(UserWarning, match="did not say whether it has a (hf_)?quant"):
         assert read(tmp_path) == read("owner/Model-3.1") == read(source(DENSE))
     with pytest.raises(InputError, match="owner/other is not a file, and the hub gave no"):
         read("owner/other")

@@ -8,7 +8,15 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.registry import field_types
 from gemmtune.kernels.core.keys.vllm_moe import VllmMoeKey
 from gemmtune.kernels.models.quantization.config import NESTED, quantization_of
-from gemmtune.kernels.models.quantization.scheme import WAY_OUT, NoKernelError, Quantization, exact_group
+from gemmtune.kernels.models.quantization.fp4 import GptOss
+from gemmtune.kernels.models.quantization.scheme import (
+    WAY_OUT,
+    NoKernelError,
+    Quantization,
+    Scheme,
+    exact_group,
+    weight_only_notice,
+)
 from gemmtune.kernels.models.shadowing import import_the_real_kernels
 from gemmtune.tuner.shapes import cells
 from gemmtune.tuner.shapes.counted import CountedShape, KeyMaker
@@ -38,6 +46,8 @@ def read(document: Document, keys: KeyMaker, tps: Sequence[int], fused: bool) ->
         if keys.op == VllmMoeKey.op:
             return experts.read(layers, outer.values, document.folder, dtype, keys, tps)
         quantization = _quantization(document, outer, keys, any(each.experts for each in layers))
+        if not dtype and isinstance(quantization, GptOss):  # Its configs name none, and its dense tensors are bf16.
+            dtype = cells.dtype("bf16")
         return gemms.shapes(layers, quantization, dtype, keys, tps, document.warn)
     except InputError as error:
         raise document.error(error) from None
@@ -58,8 +68,8 @@ def _quantization(document: Document, config: Settings, keys: KeyMaker, has_expe
     """Weights that have no kernel still give their sizes, once the caller says what to tune in their place."""
     try:
         quantization = quantization_of(config.values, document.folder)
-        if quantization and (size := quantization.usual.group_size) > 0 and not exact_group(size, size):
-            raise NoKernelError(f"there is no kernel for groups of {size}")
+        if quantization:
+            _require_kernel(quantization.usual, keys)
     except NoKernelError as error:
         cause = str(error).removesuffix(f"; {WAY_OUT}")
         if "group_size" in keys.given or "group_size" not in field_types(keys.op):
@@ -68,4 +78,14 @@ def _quantization(document: Document, config: Settings, keys: KeyMaker, has_expe
         is_moe_tunable = has_experts and experts.has_fp8(config.values)
         other = "--op vllm-moe tunes its experts as they are, and " if is_moe_tunable else ""
         raise InputError(f"{cause}; {other}--group-size 128 gives its layers as {keys.op} weights") from None
+    if quantization and (asked := quantization.unserved_activations):
+        document.warn(weight_only_notice(asked))
     return quantization
+
+
+def _require_kernel(scheme: Scheme, keys: KeyMaker) -> None:
+    size = scheme.group_size
+    if not scheme.floats and size > 0 and not exact_group(size, size):
+        raise NoKernelError(f"there is no kernel for groups of {size}")
+    if scheme.floats and keys.given.get("group_size", size) != size:
+        raise NoKernelError(f"its {scheme.floats} weights have groups of {size}")

@@ -61,7 +61,9 @@ def _weights(config: Mapping[str, Any], folder: Path | None) -> tuple[str, int]:
             return "fp8", _block(weights, "block_structure")
     if (quantization := quantization_of(config, folder)) is None:
         return "", PER_CHANNEL
-    if (scheme := quantization.usual).bits != 4 or scheme.group_size == PER_CHANNEL:
+    if (scheme := quantization.usual).floats:
+        raise InputError(f"its weights are {scheme.floats}; {_WAY_OUT}")
+    if scheme.bits != 4 or scheme.group_size == PER_CHANNEL:
         raise InputError(f"its weights have {scheme.bits} bits and group size {scheme.group_size}; {_WAY_OUT}")
     return "int4", scheme.group_size
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.dense import PER_CHANNEL, TILE_K
@@ -11,9 +11,9 @@ from gemmtune.kernels.core.keys.moe import MoeKey
 from gemmtune.kernels.core.keys.registry import KEY_TYPES
 from gemmtune.kernels.core.validation import inside
 from gemmtune.kernels.formats.int4.format import Int4Key
-from gemmtune.kernels.formats.int8.format import Int8Key
+from gemmtune.kernels.models.quantization.fp4 import GptOss
 from gemmtune.kernels.models.quantization.gptq import Gptq
-from gemmtune.kernels.models.quantization.scheme import Quantization, Scheme, exact_group
+from gemmtune.kernels.models.quantization.scheme import FP4_SCHEMES, Quantization, Scheme, exact_group
 from gemmtune.tuner.shapes.counted import CountedShape, KeyMaker, Stated
 from gemmtune.tuner.shapes.model.linear import Linear
 from gemmtune.tuner.shapes.model.sharding import shard
@@ -52,7 +52,9 @@ def shapes(
     for tp, (gemm, count) in ((tp, each) for tp in tps for each in wanted.items()):
         try:
             with inside(f"{gemm.name} at tp {tp}: "):
-                found.append(_shape(gemm, count, tp, dtype, keys))
+                found.append(
+                    _shape(_padded(gemm, tp) if isinstance(quantization, GptOss) else gemm, count, tp, dtype, keys)
+                )
         except _LeftOutError as error:
             place, _, cause = str(error).partition(": ")
             left_out[cause].append(place)
@@ -90,9 +92,9 @@ def _scheme(linear: Linear, quantization: Quantization | None) -> Scheme | None:
 
 
 def _shape(gemm: Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> CountedShape:
-    first, scheme, op = gemm.parts[0], gemm.scheme, keys.op
-    if op == Int4Key.op:  # The config knows better.
-        op = MoeKey.op if first.experts else Int8Key.op if scheme.bits == 8 else op
+    first, scheme, op = gemm.parts[0], _asked_for(gemm.scheme, keys), keys.op
+    if op == Int4Key.op or op in FP4_SCHEMES:  # The default, where the config knows better, or a format of experts too.
+        op = MoeKey.op if first.experts else scheme.format
     if tp > 1 and first.split is None:
         raise _LeftOutError("neither the name nor the model's plan says how it is sharded; list the shard in a table")
     # A block's experts run as one, and their second GEMM is split along K.
@@ -101,6 +103,14 @@ def _shape(gemm: Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> Co
     shards = [shard(part, tp) for part in gemm.parts]
     n, k = sum(n for n, _ in shards), shards[0][1]
     stated: Stated = *dtype, ("experts", first.experts), *(first.role if op == MoeKey.op else ())
+    top_k = 0 if op == MoeKey.op else first.top_k  # Its M is the tokens already.
+    if scheme.floats:
+        if first.k % scheme.group_size:
+            raise _LeftOutError(f"{scheme.floats}'s groups of {scheme.group_size} do not divide K")
+        if k % scheme.group_size:
+            raise InputError(f"a shard's K={k} cuts a group of {scheme.group_size}; use a smaller tp")
+        key = keys.make(n, k, (*stated, ("weights", scheme.floats)), op)
+        return CountedShape(key, count=count, layers=(gemm.name,), tp=(tp,), top_k=top_k)
     if scheme is not _UNQUANTISED:
         stated = *stated, ("group_size", _stored_group(scheme, first.k, k)), ("zero_points", scheme.zero_points)
         stated = *stated, ("bits", scheme.bits)
@@ -108,8 +118,24 @@ def _shape(gemm: Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> Co
     group = keys.make(n, 2 * TILE_K, stated, op).fields.get("group_size", PER_CHANNEL)
     fitted: Stated = (("group_size", _fitted(int(group), first.k, k)),) if op in KEY_TYPES else ()
     key = keys.make(n, k, stated, op, fitted)
-    top_k = 0 if op == MoeKey.op else first.top_k  # Its M is the tokens already.
     return CountedShape(key, count=count, layers=(gemm.name,), tp=(tp,), top_k=top_k)
+
+
+def _asked_for(scheme: Scheme, keys: KeyMaker) -> Scheme:
+    """The caller's weight format outranks the config's. FP4 and integers share no settings."""
+    asked = str(keys.given.get("weights") or keys.op)
+    is_left_open = asked == keys.op and asked in (Int4Key.op, GroupedKey.op, MoeKey.op)
+    return FP4_SCHEMES.get(asked, scheme if is_left_open or not scheme.floats else _UNQUANTISED)
+
+
+def _padded(gemm: Gemm, tp: int) -> Gemm:
+    """vLLM shards gpt-oss's experts in whole groups, and gives the last rank zeros."""
+    unit = gemm.scheme.group_size * tp
+    parts = (
+        replace(each, n=each.n + -each.n % unit) if each.split == "n" else replace(each, k=each.k + -each.k % unit)
+        for each in gemm.parts
+    )
+    return replace(gemm, parts=tuple(parts))
 
 
 def _stored_group(scheme: Scheme, k: int, shard_k: int) -> int:
