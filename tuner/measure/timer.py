@@ -5,8 +5,9 @@ no copy comes round again until four caches' worth of others have been read.
 """
 
 import random
+import resource
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from gemmtune.kernels.core.problem import Key, Problem, ceil_div
 CACHES_BETWEEN_USES = 4
 MAX_CALLS = 32
 BUSY_BASELINE = 1.25  # A round whose baseline takes this many times its median shared the device.
+MAX_TAKES, TIME_SLICE_US = 4, 4000  # of a CPU's sample. On a busy machine, a longer one is preempted every time.
 CLOCK_STEP = 0.02  # in log time. Smaller ones are left to the confidence interval.
 
 T = TypeVar("T")
@@ -146,11 +148,19 @@ class HostTimer:
         return Samples(2, 8)
 
     def time(self, batches: Sequence[Batch], order: Sequence[int]) -> list[float]:
-        samples = []
-        for index in order:
+        return [min(self._takes(batches[index])) / len(batches[index]) for index in order]
+
+    def _takes(self, batch: Batch) -> Iterator[float]:
+        """A sample in which another process had the core is taken again, or its wait would pass for a slow config."""
+        for _ in range(MAX_TAKES):
             self._ballast.sum()
-            start = time.perf_counter()
-            for call in batches[index]:
+            before, cpu_start, start = preemptions(), time.thread_time(), time.perf_counter()
+            for call in batch:
                 call()
-            samples.append((time.perf_counter() - start) * 1e6 / len(batches[index]))
-        return samples
+            yield (time.perf_counter() - start) * 1e6
+            if preemptions() == before or (time.thread_time() - cpu_start) * 1e6 > TIME_SLICE_US:
+                return
+
+
+def preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw

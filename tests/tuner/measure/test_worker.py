@@ -1,4 +1,5 @@
 import itertools
+import types
 
 import pytest
 import torch
@@ -90,7 +91,21 @@ def test_a_round_in_which_the_clock_changes_is_dropped():
     assert timer.undisturbed([800] * 4, [fast, slow]) == [[729, 730, 826], [742, 741, 838]]
 
 
-def test_rounds_are_interleaved_and_shuffled():
+@pytest.mark.parametrize(
+    ("waits", "cpu_seconds", "seconds", "takes"),
+    [([0], 0, 1, 1), ([5, 3, 0], 0, 1, 3), ([5, 3, 2, 4, 0], 0, 3, 4), ([5, 0], 1, 6, 1)],
+)
+def test_a_short_cpu_sample_is_taken_again_if_it_was_preempted(waits, cpu_seconds, seconds, takes, monkeypatch):
+    waited = []
+    clocks = {"perf_counter": lambda: len(waited) + sum(waited), "thread_time": lambda: len(waited) * cpu_seconds}
+    monkeypatch.setattr(timer, "time", types.SimpleNamespace(**clocks))
+    monkeypatch.setattr(timer, "preemptions", lambda: sum(waited))
+    samples = timer.HostTimer().time([[lambda: waited.append(waits[len(waited)])]], [0])
+    assert (samples, len(waited)) == ([seconds * 1e6], takes)
+
+
+def test_rounds_are_interleaved_and_shuffled(monkeypatch):
+    monkeypatch.setattr(timer, "preemptions", lambda: 0)
     ran = []
     batches = [[lambda name=name: ran.append(name)] for name in range(5)]
     timer.interleave(timer.HostTimer(), batches, 8)
