@@ -25,7 +25,7 @@ def multiply(
     edges = [tiles * part // parts * TILE_K for part in range(parts + 1)]
     for rows in _blocks(0, len(x), schedule.block_m):
         sums = [_sums(schedule, x[rows].float(), weights, out.shape[1], *part) for part in itertools.pairwise(edges)]
-        out[rows] = functools.reduce(torch.add, sums + [each[rows] for each in addends])
+        out[rows] = functools.reduce(torch.add, sums + [each.expand_as(out)[rows] for each in addends])
 
 
 def _sums(schedule: Schedule, x: torch.Tensor, weights: Reader, n: int, first_k: int, last_k: int) -> torch.Tensor:

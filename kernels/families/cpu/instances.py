@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -22,8 +22,7 @@ from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 _SOURCES = (*sorted(Path(__file__).parent.glob("*.py")), *native.SOURCES)
 
 
-@dataclass(frozen=True)
-class PackedReader:
+class PackedReader(NamedTuple):
     """A Reader of packed weights. In a CPU's memory, the native kernel reads them itself."""
 
     tiles: torch.Tensor
@@ -36,7 +35,7 @@ class PackedReader:
 
 class Multiply(Protocol):
     def __call__(self, x: torch.Tensor, weights: Reader, out: torch.Tensor, *addends: torch.Tensor | None) -> None:
-        """out = x @ weights.T + addends, for matrices x and out. The rows of `out` are contiguous."""
+        """out = x @ weights.T + addends, for a matrix x. `out` has contiguous rows, and an addend may be a vector."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,9 +76,7 @@ class CpuInstance(TiledInstance[K]):
     def _run(
         self, schedule: Schedule, x: torch.Tensor, weights: Reader, out: torch.Tensor, *addends: torch.Tensor | None
     ) -> None:
-        if not out.numel():
-            return
-        added = [each.expand_as(out) for each in addends if each is not None]
+        added = [each for each in addends if each is not None]
         if x.is_cpu and isinstance(weights, PackedReader) and (kernel := native.kernel(weights.key, x.dtype)):
             kernel(schedule, x, weights.tiles, out, added)
         else:

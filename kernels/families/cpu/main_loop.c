@@ -7,6 +7,8 @@
 #include "matrix.h"
 #include "micro_kernel.h"
 
+enum { TASKS_A_THREAD = 8, MIN_TILES_FOR_THREADS = 32 };  // Less work than that is over in microseconds.
+
 // native.py fills this as an array of 64-bit integers.
 typedef struct {
   Weights weights;
@@ -16,7 +18,7 @@ typedef struct {
 
 // A block of tokens. Its scratch has their rows innermost, as a fragment takes them.
 typedef struct {
-  int64_t first_row, m, n_tiles, k_tiles;
+  int64_t first_row, m, n_tiles, k_tiles, task_tiles;
   Activations* x;   // [k_tiles][m]
   Columns* totals;  // [parts][n_tiles * TILE_FRAGMENTS][m]
 } Block;
@@ -40,10 +42,10 @@ static void read_activations(const Arguments* a, const Block* b, int64_t k_tile)
   }
 }
 
-// One thread's task: block_n columns by one part of K. The columns share block_k activations at a time, in cache.
+// One thread's task: up to block_n columns by one part of K. They share block_k activations at a time, in cache.
 static void multiply_part(const Arguments* a, const Block* b, int64_t first_n, int64_t part) {
   const Weights* w = &a->weights;
-  const int64_t last_n = min(first_n + a->block_n / TILE_N, b->n_tiles), tile_totals = TILE_FRAGMENTS * b->m;
+  const int64_t last_n = min(first_n + b->task_tiles, b->n_tiles), tile_totals = TILE_FRAGMENTS * b->m;
   const int64_t part_end = b->k_tiles * (part + 1) / a->parts;
   Columns* totals = b->totals + part * b->n_tiles * tile_totals;
   memset(totals + first_n * tile_totals, 0, (last_n - first_n) * tile_totals * sizeof(Columns));
@@ -78,17 +80,20 @@ static void write_outputs(const Arguments* a, const Block* b, int64_t fragment) 
 // False if there is no memory for the scratch.
 bool gemm(const Arguments* a) {
   const int64_t n_tiles = ceil_div(a->n, TILE_N), k_tiles = ceil_div(a->k, TILE_K), rows = min(a->m, a->block_m);
-  const int64_t fragments = n_tiles * TILE_FRAGMENTS;
+  const int64_t fragments = n_tiles * TILE_FRAGMENTS, is_large = rows * n_tiles * k_tiles >= MIN_TILES_FOR_THREADS;
+  // A table serves any number of threads, so blocks shrink until each has a few tasks to even out their speeds.
+  const int64_t task_tiles =
+      min(a->block_n / TILE_N, ceil_div(n_tiles * a->parts, (a->threads - 1) * TASKS_A_THREAD + 1));
   const size_t row_bytes = k_tiles * sizeof(Activations) + a->parts * fragments * sizeof(Columns);
   Activations* x = aligned_alloc(CACHE_LINE, rows * row_bytes);
-  if (!x) return false;
-#pragma omp parallel num_threads(a->threads) if (a -> n > a->block_n || a->parts > 1)
+  if (!x) return !rows;
+#pragma omp parallel num_threads(a->threads) if (is_large)
   for (int64_t row = 0; row < a->m; row += rows) {
-    const Block block = {row, min(rows, a->m - row), n_tiles, k_tiles, x, (Columns*)(x + rows * k_tiles)};
+    const Block block = {row, min(rows, a->m - row), n_tiles, k_tiles, task_tiles, x, (Columns*)(x + rows * k_tiles)};
 #pragma omp for
     for (int64_t k = 0; k < k_tiles; k++) read_activations(a, &block, k);
 #pragma omp for collapse(2) schedule(dynamic)
-    for (int64_t n = 0; n < n_tiles; n += a->block_n / TILE_N) {
+    for (int64_t n = 0; n < n_tiles; n += task_tiles) {
       for (int64_t part = 0; part < a->parts; part++) multiply_part(a, &block, n, part);
     }
 #pragma omp for nowait  // The next block's first barrier comes before it writes any totals.

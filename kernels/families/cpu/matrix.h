@@ -8,7 +8,7 @@ typedef enum { FP16, BF16, FP32 } Type;
 
 typedef struct {
   uint8_t* data;
-  int64_t row_bytes, type;
+  int64_t row_stride, type;
 } Matrix;
 
 enum { FP32_INFINITY = 0x7f800000, FP16_INFINITY = 0x7c00, FP16_NAN = 0x7e00, BF16_NAN = 0x7fc0, HALF_SIGN = 0x8000 };
@@ -40,7 +40,7 @@ INLINE Words narrow(Floats values, Type type) {
 // A vector of a row's elements, as they are stored. Only `count` of them exist, and the rest are zero.
 INLINE Words load_bits(const Matrix* matrix, int64_t row, int64_t column, int64_t count) {
   const int size = matrix->type == FP32 ? 4 : 2;
-  const uint8_t* from = matrix->data + row * matrix->row_bytes + column * size;
+  const uint8_t* from = matrix->data + (row * matrix->row_stride + column) * size;
   Words tail = {0};
   if (count <= 0) return tail;
   if (count < LANES) from = memcpy(&tail, from, count * size);
@@ -54,7 +54,7 @@ INLINE Floats load(const Matrix* matrix, int64_t row, int64_t column, int64_t co
 
 INLINE void store(const Matrix* matrix, int64_t row, int64_t column, int64_t count, Floats values) {
   const int size = matrix->type == FP32 ? 4 : 2;
-  uint8_t* to = matrix->data + row * matrix->row_bytes + column * size;
+  uint8_t* to = matrix->data + (row * matrix->row_stride + column) * size;
   Floats tail;
   void* whole = count < LANES ? (void*)&tail : to;
   if (size == 4) {

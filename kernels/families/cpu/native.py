@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import math
 import os
 import platform
 import shlex
@@ -41,20 +40,17 @@ class Kernel(NamedTuple):
     def __call__(
         self, schedule: Schedule, x: torch.Tensor, tiles: torch.Tensor, out: torch.Tensor, addends: list[torch.Tensor]
     ) -> None:
-        """out = x @ weights.T + addends. Those have the shape of `out`, whose rows are contiguous."""
-        inputs = [each if each.stride(1) == 1 else each.contiguous() for each in (x, *addends)]
-        (m, n), k, row_bytes = out.shape, x.shape[1], math.prod(tiles.shape[1:])
-        values = [tiles.data_ptr(), row_bytes, *self.format, m, n, k]
-        values += (
-            schedule.block_m,
-            schedule.block_n,
-            schedule.block_k,
-            schedule.parts(k),
-            torch.get_num_threads(),
-            len(addends),
-        )
-        for each in (inputs[0], out, *inputs[1:]):
-            values += each.data_ptr(), each.stride(0) * each.element_size(), _TYPES[each.dtype]
+        """A `Multiply`. Each use of a tensor counts here, since a layer's weights leave the interpreter cold."""
+        (m, k), n, (_, row_tiles, tile_bytes) = x.shape, out.shape[1], tiles.shape
+        values = [tiles.data_ptr(), row_tiles * tile_bytes, *self.format, m, n, k]
+        values += schedule.block_m, schedule.block_n, schedule.block_k, schedule.parts(k)
+        values += torch.get_num_threads(), len(addends)
+        copies = []  # They must outlive the call.
+        for matrix in (x, out, *addends):
+            if (strides := matrix.stride())[-1] != 1 and matrix.shape[-1] > 1:
+                copies.append(matrix := matrix.contiguous())
+                strides = matrix.stride()
+            values += matrix.data_ptr(), strides[0] if len(strides) > 1 else 0, _TYPES[matrix.dtype]
         if not self.entry(struct.pack(f"{len(values)}q", *values)):
             raise MemoryError(f"there is no memory for the sums of {min(m, schedule.block_m)} rows of {n}")
 

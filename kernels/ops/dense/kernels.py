@@ -88,4 +88,9 @@ class Fp8DenseBinding(Fp8Binding[DenseKey], DenseBinding):
 
 
 def _on_cpu(key: DenseKey, multiply: cpu.Multiply) -> Launch:
-    return lambda x, w, bias, out: multiply(x.reshape(-1, key.k), cpu.PackedReader(w, key), out.view(-1, key.n), bias)
+    def launch(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+        if x.dim() != 2:
+            x, out = x.reshape(-1, key.k), out.view(-1, key.n)
+        multiply(x, cpu.PackedReader(w, key), out, bias)
+
+    return launch
