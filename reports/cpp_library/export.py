@@ -43,15 +43,10 @@ class Variant(NamedTuple):
 
 
 def to_cpp_library(table: Table) -> Mapping[str, bytes]:
-    """Of the table's dense entries with integer weights."""
-    if all(entry.key.batch_invariant for entry in table):
-        raise InputError("a C++ library has no batch-invariant mode, and these rows are for that; export ordinary ones")
+    """Of the table's dense entries."""
     dense = [(entry.key, entry) for entry in table if isinstance(entry.key, DenseKey) and _is_plain(entry.key)]
-    served = [(key, entry) for key, entry in dense if not key.format.has_row_scales]
-    if dense and not served:
-        raise InputError(f"a C++ library takes int4 and int8 weights, not {dense[0][0].op}; use the table from Python")
-    device = _only_device({entry.device for _, entry in served})
-    tuned = [Shape(key.n, key.k, _sizeless(key, key.n), _without_timings(entry.rows)) for key, entry in served]
+    device = _only_device({entry.device for _, entry in dense})
+    tuned = [Shape(key.n, key.k, _sizeless(key, key.n), _without_timings(entry.rows)) for key, entry in dense]
     _kernels(tuned, device)  # A row that cannot be embedded is refused before the fallback is worked out.
     keys = dict.fromkeys(_sizeless(shape.key) for shape in tuned)
     variants = [_variant(key, [shape for shape in tuned if _sizeless(shape.key) == key], device) for key in keys]
@@ -83,7 +78,8 @@ def _is_plain(key: DenseKey) -> bool:
 
 def _only_device(devices: set[Device]) -> Device:
     if not devices:
-        raise InputError("a C++ library serves the dense operation, such as --op int4, and these rows are of others")
+        limit = "a C++ library serves the dense operation, such as --op int4, with no fp8 and no batch-invariant mode"
+        raise InputError(f"{limit}, and none of these rows is for that")
     if len(devices) > 1:
         names = "; ".join(sorted(each.name for each in devices))
         raise InputError(f"a C++ library serves one device; select with --device one of: {names}")

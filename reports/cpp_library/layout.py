@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from gemmtune.kernels.core.keys.dense import DenseKey
+from gemmtune.kernels.core.keys.dense import ROW_SCALE_BYTES, DenseKey
 from gemmtune.kernels.formats.packed.layout import code_offsets, scale_dtype
 from gemmtune.kernels.formats.packed.packing import give_finite_weights
 
@@ -16,6 +16,7 @@ class Layout(NamedTuple):
     scale_bytes: int
     groups: int
     tile_bytes: int
+    row_scale_bytes: int
     scale_magnitude: int
     max_scale: int
     row_offsets: list[int]
@@ -27,5 +28,5 @@ class Layout(NamedTuple):
         magnitudes = torch.arange(1 << 8 * dtype.itemsize - dtype.is_signed, dtype=torch.int32)
         scales = magnitudes.view(dtype)[:: 4 // dtype.itemsize]
         limits = len(magnitudes) - 1, int(magnitudes[give_finite_weights(scales, key)].max())
-        sizes = key.bits, dtype.itemsize, key.tile_groups, key.tile_bytes
+        sizes = key.bits, dtype.itemsize, key.tile_groups, key.tile_bytes, ROW_SCALE_BYTES * key.format.has_row_scales
         return cls(*sizes, *limits, offsets[:, 0].tolist(), offsets[0].tolist())

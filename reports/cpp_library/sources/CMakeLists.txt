@@ -13,7 +13,7 @@ if(NOT GEMMTUNE_CUDA_INCLUDE_DIR)
     "folder nvidia/cu13 that `pip install nvidia-cuda-runtime` makes.")
 endif()
 
-add_library(gemmtune src/cubins.cpp src/driver.cpp src/gemm.cpp src/lookup.cpp src/pack.cpp src/tables.cpp)
+add_library(gemmtune src/cubins.cpp src/driver.cpp src/gemm.cpp src/lookup.cpp src/pack.cpp src/pack_fp4.cpp src/tables.cpp)
 add_library(gemmtune::gemmtune ALIAS gemmtune)
 target_compile_features(gemmtune PUBLIC cxx_std_17)
 # A fused multiply-add could round the scheduler's estimate otherwise than Python does, and so split K otherwise.

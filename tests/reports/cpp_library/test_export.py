@@ -21,7 +21,7 @@ pytestmark = pytest.mark.xdist_group("cpp")
     ("entries", "message"),
     [
         ([each for each in TABLE if each not in DENSE], "serves the dense operation"),
-        ([entry(Mxfp4Key(64, 128), (None, AMPERE, 1))], "int4 and int8 weights, not mxfp4"),
+        ([entry(Mxfp4Key(64, 128, activations="fp8"), (None, CLUSTER, 1))], "no fp8"),
         ([DENSE[0], entry(PLAIN, (None, AMPERE, 1), device=A100)], "select with --device one of"),
         ([entry(PLAIN, (None, "cpu-64x128x256", 1), device=Device("cpu", "cpu", 1))], "or use --table shipped"),
         ([entry(PLAIN, (None, "triton-16x64x128-w4-s2", 1))], "only the hopper and ampere families"),

@@ -12,13 +12,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gemmtune.kernels import Config, pack_int4, pack_int8
+from gemmtune.kernels import Config, pack_fp4, pack_int4, pack_int8
 from gemmtune.kernels.core.buckets import MAX_M
 from gemmtune.kernels.core.problem import MAX_SIDE, Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 from gemmtune.tuner.dev.cpp.library import Format, Library, StatusError, Weights, Workspace
-from tests.reports.cpp_library.sample import CLUSTER, DENSE, DEVICE, INT8, PLAIN, ZEROS
+from tests.reports.cpp_library.sample import CLUSTER, DENSE, DEVICE, INT8, MXFP4, NVFP4, PLAIN, ZEROS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cpp")]
 INVALID, MISALIGNED, TOO_SMALL, NOT_EXPORTED, WRONG_DEVICE, DRIVER_ERROR = range(1, 7)
@@ -38,7 +38,7 @@ def gemm(library, key=PLAIN, m=20, **changes):
 
 
 def spec_of(key, m, config):
-    x = torch.empty(m, key.k + -key.k % 8, device="meta")[:, : key.k]
+    x = torch.empty(m, key.k + -key.k % 8, dtype=torch.half, device="meta")[:, : key.k]
     return catalog.instances(key)[config.instance].launch_spec(Problem(key, m), config.kbatch, [x], DEVICE)
 
 
@@ -147,6 +147,51 @@ def pack_in_python(key, codes, scales, zeros):
 def test_the_packer_equals_pythons(library, key, n, groups):
     key = replace(key, n=n, k=groups * (key.group_size if key.group_size > 0 else 67))
     assert torch.equal(library.pack(key, *(parts := unpacked(key))), pack_in_python(key, *parts))
+
+
+def fp4_in_python(key, codes, scales, tensor_scales):
+    return pack_fp4(codes, scales, tensor_scales, format=key.op, dtype=TORCH_DTYPES[key.dtype]).data.flatten()
+
+
+@given(st.sampled_from([MXFP4, NVFP4]), st.integers(1, 130), st.integers(1, 19), st.integers(1, 252), st.booleans())
+def test_the_fp4_packer_equals_pythons(library, key, n, groups, top, has_tensor_scales):
+    key = replace(key, n=n, k=groups * key.group_size)
+    codes = (
+        torch.randint(256, (n, groups, key.group_size // 2))
+        & torch.tensor([0xFF, 0x88])[torch.randint(2, (n, groups, 1))]
+    )
+    scales, tensor_scales = torch.randint(top + 1 if key.op == "mxfp4" else 256, (n, groups)), None
+    if key.op == "nvfp4":
+        scales[scales % 128 == 127] = 0
+        tensor_scales = torch.randn(n) * torch.randint(4, (n,)) if has_tensor_scales else None
+    parts = codes.byte(), scales.byte(), tensor_scales
+    assert torch.equal(library.pack(key, *parts), fp4_in_python(key, *parts))
+
+
+@pytest.mark.parametrize(
+    ("key", "scale", "tensor_scale", "message"),
+    [
+        (MXFP4, 255, None, "NaN"),
+        (MXFP4, 253, None, "would overflow"),
+        (MXFP4, 127, 1.0, "no tensor scale"),
+        (NVFP4, 255, None, "NaN"),
+        (NVFP4, 1, 1e-30, "tensor scale must be"),
+        (NVFP4, 1, torch.nan, "tensor scale must be"),
+    ],
+)
+def test_the_fp4_packer_refuses_what_pythons_does(library, key, scale, tensor_scale, message):
+    codes, scales = (
+        torch.full((key.n, size), byte).byte() for size, byte in ((key.k // 2, 0x77), (key.row_groups, scale))
+    )
+    for pack in (library.pack, fp4_in_python):
+        with pytest.raises((StatusError, ValueError), match=message):
+            pack(key, codes, scales, tensor_scale and torch.full((key.n,), tensor_scale))
+
+
+@pytest.mark.parametrize(("packer", "key", "other"), [("pack", MXFP4, "pack_fp4"), ("pack_fp4", PLAIN, "pack")])
+def test_each_packer_names_the_other_for_its_formats(library, packer, key, other):
+    with pytest.raises(StatusError, match=f"gemmtune_{other} packs"):
+        library.call(packer, Format.of(key), X, W, None, key.n, key.k, OUT, 1 << 40)
 
 
 def test_a_row_that_is_one_group_counts_as_that_group_size_as_in_python(library):

@@ -42,6 +42,7 @@ _SIZES = (c_int64,) * 3
 _ARGUMENTS = {
     "packed_bytes": (Format, c_int64, c_int64, c_void_p),
     "pack": (Format, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_size_t),
+    "pack_fp4": (Format, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_size_t),
     "workspace_bytes": (Format, *_SIZES, c_void_p),
     "find_config": (Format, *_SIZES, c_void_p),
     "load": (c_void_p,),
@@ -78,11 +79,13 @@ class Library:
             raise StatusError(status.code, status.message.decode())
 
     def pack(
-        self, key: DenseKey, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None
+        self, key: DenseKey, codes: torch.Tensor, scales: torch.Tensor, extras: torch.Tensor | None
     ) -> torch.Tensor:
+        """`extras` are the zero points, or FP4's tensor scales."""
         self.call("packed_bytes", Format.of(key), key.n, key.k, byref(size := c_size_t()))
         packed = torch.empty(size.value, dtype=torch.uint8)
-        self.call("pack", Format.of(key), codes, scales, zeros, key.n, key.k, packed, size)
+        packer = "pack_fp4" if key.format.has_row_scales else "pack"
+        self.call(packer, Format.of(key), codes, scales, extras, key.n, key.k, packed, size)
         return packed
 
     def workspace_bytes(self, key: DenseKey, max_m: int) -> int:

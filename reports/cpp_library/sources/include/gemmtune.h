@@ -27,14 +27,14 @@ typedef struct gemmtune_status {
 } gemmtune_status;
 
 typedef struct gemmtune_format {
-  const char* weights;  // "int4" or "int8"
+  const char* weights;  // "int4", "int8", "mxfp4" or "nvfp4"
   const char* dtype;    // of the activations, bias and output: "fp16" or "bf16"
-  int group_size;       // -1 for one scale a row
+  int group_size;       // -1 for one scale a row; 32 for mxfp4 and 16 for nvfp4
   int zero_points;      // 0 or 1
 } gemmtune_format;
 
 typedef struct gemmtune_weights {
-  const void* data;  // what gemmtune_pack wrote, on the device and on 16 bytes
+  const void* data;  // what a packer wrote, on the device and on 16 bytes
   gemmtune_format format;
 } gemmtune_weights;
 
@@ -50,13 +50,19 @@ typedef struct gemmtune_config {
   int is_tuned;  // 0 if the table has no such shape, and this is the fallback's choice
 } gemmtune_config;
 
-// These four need no GPU and no driver.
+// These five need no GPU and no driver.
 gemmtune_status gemmtune_packed_bytes(gemmtune_format format, int64_t n, int64_t k, size_t* bytes);
 
 // Packs weights whose values are (code - zero) * scale, in host memory. `codes` is [n, k], a byte each. `scales` and
 // `zeros` are [n, k / group size]. Without zero points `zeros` is null, and each is 8 for int4 and 128 for int8.
 gemmtune_status gemmtune_pack(gemmtune_format format, const uint8_t* codes, const void* scales, const uint8_t* zeros,
                               int64_t n, int64_t k, void* packed, size_t packed_bytes);
+
+// The same for a checkpoint's FP4 tensors. `codes` is [n, k / 2], with even k in the low nibbles. `scales` is
+// [n, k / group size], in E8M0 for mxfp4 and E4M3 for nvfp4. Unless `tensor_scales` [n] is null, it multiplies nvfp4's
+// rows.
+gemmtune_status gemmtune_pack_fp4(gemmtune_format format, const uint8_t* codes, const uint8_t* scales,
+                                  const float* tensor_scales, int64_t n, int64_t k, void* packed, size_t packed_bytes);
 
 // Enough for every M up to `max_m`.
 gemmtune_status gemmtune_workspace_bytes(gemmtune_format format, int64_t max_m, int64_t n, int64_t k, size_t* bytes);
@@ -97,6 +103,11 @@ inline Status packed_bytes(const Format& format, int64_t n, int64_t k, size_t* b
 inline Status pack(const Format& format, const uint8_t* codes, const void* scales, const uint8_t* zeros, int64_t n,
                    int64_t k, void* packed, size_t packed_bytes) noexcept {
   return {gemmtune_pack(format, codes, scales, zeros, n, k, packed, packed_bytes)};
+}
+
+inline Status pack_fp4(const Format& format, const uint8_t* codes, const uint8_t* scales, const float* tensor_scales,
+                       int64_t n, int64_t k, void* packed, size_t packed_bytes) noexcept {
+  return {gemmtune_pack_fp4(format, codes, scales, tensor_scales, n, k, packed, packed_bytes)};
 }
 
 inline Status workspace_bytes(const Format& format, int64_t max_m, int64_t n, int64_t k, size_t* bytes) noexcept {

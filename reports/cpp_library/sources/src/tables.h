@@ -78,11 +78,29 @@ struct Shape {
 };
 
 // A packed tile holds its codes, then its scales as [groups][TILE_N], and then any zero points likewise.
+// FP4 has its scales as [TILE_N / 2][groups][2], and a float for each row after each row of tiles.
 struct Layout {
-  int bits, scale_bytes, groups, tile_bytes;
+  int bits, scale_bytes, groups, tile_bytes, row_scale_bytes;
   uint32_t scale_magnitude, max_scale;                   // a mask of a scale's bits, and the most that they may be
   uint16_t row_offsets[TILE_N], column_offsets[TILE_K];  // The sum of the two is a code's place in its tile.
+
+  int code_bytes() const { return TILE_N * TILE_K * bits / 8; }
+  size_t bytes(Int n, Int k) const {
+    return ceil_div(n, TILE_N) * (ceil_div(k, TILE_K) * tile_bytes + row_scale_bytes);
+  }
+
+  // Into a tile that was zeroed, from a byte for each code.
+  void put_codes(uint8_t* tile, Int row, Int column, const uint8_t* codes, Int count) const {
+    for (Int i = 0; i < count; i++) {
+      const int bit = (row_offsets[row] + column_offsets[column + i]) * bits;
+      tile[bit / 8] |= codes[i] << bit % 8;
+    }
+  }
 };
+
+// What both packers refuse.
+gemmtune_status check_buffers(const Layout& layout, const void* codes, const void* scales, Int n, Int k,
+                              const void* packed, size_t packed_bytes);
 
 // One weight format with its dtype, group size and zero points.
 struct Variant {
