@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Protocol
 
 import torch
 
@@ -22,7 +22,8 @@ from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 _SOURCES = (*sorted(Path(__file__).parent.glob("*.py")), *native.SOURCES)
 
 
-class PackedReader(NamedTuple):
+@dataclass(frozen=True)
+class PackedReader:
     """A Reader of packed weights. In a CPU's memory, the native kernel reads them itself."""
 
     tiles: torch.Tensor
