@@ -89,7 +89,7 @@ def test_fifty_kills_lose_nothing_and_repeat_no_finished_key(site, start):
     assert status_of(process) == 0
     span, chance, driver, kills, between_keys = time.monotonic() - began, random.Random(0), 2, 0, 0
 
-    while kills < 50:
+    while kills < (50 if between_keys else 500):  # Where a kill falls depends on the machine's load.
         process = start(acknowledging_commits, driver)
         time.sleep(chance.uniform(0, span))
         process.kill()
