@@ -96,7 +96,9 @@ def select(db: Location, selectors: Selectors, run: str | None = None, table: Ta
         shape = (n, k) if isinstance(n, int) and isinstance(k, int) else None
         name, found = (database := Database(db)).name, store.accepted_table(database, shape)
     if not (entries := among(found, selectors)):
-        raise NotTunedError(f"{name} has nothing tuned{selectors.scope}")
+        forgotten = store.forgetting(database, selectors) if table is None and run is None else None
+        way_out = f"; {forgotten} stands, until `gemmtune rules --remove {forgotten.id}`" if forgotten else ""
+        raise NotTunedError(f"{name} has nothing tuned{selectors.scope}{way_out}")
     return Table(entries)
 
 

@@ -10,7 +10,8 @@ from gemmtune.db import decisions, races, rows, schema
 from gemmtune.db.connection import Database
 from gemmtune.db.denials import without_denied
 from gemmtune.db.measurement import Measurement
-from gemmtune.db.rules import Rules
+from gemmtune.db.rules import Forget, Rules, StoredRule
+from gemmtune.db.selectors import Selectors
 from gemmtune.kernels.core.problem import Config, Device, Environment, Key, Problem
 from gemmtune.kernels.core.table import Entry, Table
 
@@ -77,6 +78,14 @@ def unknown_entries(database: Database, entries: Iterable[Entry]) -> list[Entry]
 def rules(database: Database) -> Rules:
     with database.reading() as connection:
         return Rules.read(connection)
+
+
+def forgetting(database: Database, selectors: Selectors) -> StoredRule | None:
+    """A rule that keeps a selected entry out of force."""
+    with database.reading() as connection:
+        standing = Rules.read(connection).of_kind(Forget)
+        places = selectors.among(decisions.standing(connection)) if standing.stored else ()
+    return next((rule for place in places for rule in standing.on(*place)), None)
 
 
 def basis(database: Database, environment: Environment, key: Key, or_pending: bool = False) -> Basis:

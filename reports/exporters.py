@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmtune.db import query
-from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
+from gemmtune.db.connection import DEFAULT_LOCATION, Location, existing
 from gemmtune.db.selectors import Selectors
 from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.errors import InputError
@@ -70,7 +70,7 @@ def export(
     if output is not None:
         path = checked_output(output, db)
         if not force:
-            check_nothing_lost(path, selected if name == "json" else Table(), Database(db) if table is None else None)
+            check_nothing_lost(path, selected if name == "json" else Table(), existing(db))
         write_atomically(path, content.encode())
     return content
 

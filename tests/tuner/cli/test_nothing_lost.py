@@ -164,3 +164,11 @@ def test_one_lucky_race_does_not_make_the_next_upgrade_look_slow(machine, first)
     assert best_config(16, 128, K).time_us < 100
     machine.upgrade()
     assert machine.nightly(MIDDLING)["status"] == "success"
+
+
+def test_importing_a_file_lets_an_export_of_another_table_replace_it(machine):
+    machine.tune(FAST, ms=[1], options="--db other.db -o table.json")
+    assert "gemmtune import table.json" in machine.run("export --table shipped -o table.json", 2)
+    machine.run("import table.json")
+    machine.run("export --table shipped -o table.json")
+    assert "H100" in TABLE.read_text()

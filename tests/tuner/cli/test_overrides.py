@@ -177,6 +177,8 @@ def test_a_forgotten_shape_stays_out_until_the_rule_is_lifted(machine):
     machine.run("merge other.db")
     assert (len(machine.nightly(FAST)["removed"]), set(winners().n)) == (1, {256})
     assert len(json.loads(table())["entries"]) == 1
+    with pytest.raises(LookupError, match=r"rule 1: forget .* until `gemmtune rules --remove 1`"):
+        best_config(1, 128, 1024)
     machine.run("rules --remove 1")
     assert machine.serving() == [FAST] * 3
 
