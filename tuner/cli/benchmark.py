@@ -11,9 +11,10 @@ import torch
 from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.kernels.core.problem import Environment, Key
 from gemmtune.kernels.cuda import devices
-from gemmtune.kernels.dispatch import catalog, dispatcher
+from gemmtune.kernels.dispatch import catalog, dispatcher, orders
 from gemmtune.reports import wording
 from gemmtune.tuner.cli import display
+from gemmtune.tuner.measure import workloads
 from gemmtune.tuner.measure.bench import Bench, OneFamily
 from gemmtune.tuner.measure.comparison import BANDS, BEST_PEER, OURS, PEERS, ROOFLINE, Cell, Summary, summarise
 from gemmtune.tuner.measure.roofline import Roofline
@@ -31,7 +32,8 @@ def tasks(request: Request) -> dict[Key, list[int]]:
     for cell in request.cells():
         if request.m is not None or cell.counted or cell.problem.m in REFERENCE_GRID:
             found.setdefault(cell.problem.key, []).append(cell.problem.m)
-    return {key: sorted(ms) for key, ms in found.items()}
+    within_layers = {later for key in found for later in workloads.gemms(key)[1:]}
+    return {key: sorted(ms) for key, ms in found.items() if key not in within_layers}
 
 
 def run(
@@ -48,10 +50,12 @@ def run(
         raise InputError(f"there is no peer {unknown[0]!r}; choose from {', '.join(PEERS)}")
     for key in tasks:
         catalog.instances(key)  # Refuses an operation that gemmtune does not run.
+        if key.batch_invariant:
+            orders.available(key, environment.device, family)  # Refuses a key that cannot be.
         if family is not None and not catalog.competitors(key, environment.device, family):
             raise InputError(f"the {family} family cannot run {key}")
-    if family is not None:
-        dispatcher.current = OneFamily(family, dispatcher.current)
+    # A key says for itself whether it is batch-invariant.
+    dispatcher.current = dispatcher.current.in_mode(False) if family is None else OneFamily(family, dispatcher.current)
     bench = Bench(device, without)
     try:
         for key, ms in tasks.items():
@@ -83,7 +87,8 @@ def _print_cells(environment: Environment, cells: Sequence[Cell]) -> None:
         share = f"{ratios[ROOFLINE]:.0%}" if ratios else ""
         return [cell.problem.m, cell.config.instance, cell.config.kbatch, *times, *[best] * has_best, share]
 
-    title = f"{cells[0].problem.key} on {environment.device.name}: microseconds a call"
+    timed = "the whole layer" if len(workloads.gemms(cells[0].problem.key)) > 1 else "a call"
+    title = f"{cells[0].problem.key} on {environment.device.name}: microseconds for {timed}"
     display.print_table(
         title, ["M", "instance", "KBatch", *peers, *[BEST_PEER] * has_best, ROOFLINE], list(map(line, cells))
     )

@@ -88,6 +88,7 @@ def bench(
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
     fields: options.Fields = None,
+    batch_invariant: options.BatchInvariant = False,
     table: options.ServeFrom = None,
     family: Annotated[str | None, Option(help="Hold gemmtune to this kernel family, such as ampere.")] = None,
     without: Annotated[list[str] | None, Option(metavar="PEER", help="Leave this peer out; may be repeated.")] = None,
@@ -112,6 +113,7 @@ def bench(
         preset = "qwen2-72b" if device.type == "cuda" else "demo"
     op = operation(op, kernel)
     given = options.key_fields(dtype, group_size, zero_points, fields, op)
+    given |= {"batch_invariant": True} if batch_invariant else {}
     tasks = benchmark.tasks(Request(preset, shapes or (), sources or (), tp, not unfused, m, op, given))
     dispatcher.load_table(table)
     benchmark.run(tasks, device, family, without or (), bands or (), as_json)

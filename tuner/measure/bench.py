@@ -87,7 +87,8 @@ class Bench:
             names, host_times([batch[0] for batch in batches], self._device) if with_host_times else []
         )
         config = dispatcher.current.resolve(problem, devices.describe(self._device))
-        return Cell(problem, config, times, host, self.roofline.time_us(problem), left_out)
+        least = sum(self.roofline.time_us(Problem(key, problem.m)) for key in workloads.gemms(problem.key))
+        return Cell(problem, config, times, host, least, left_out)
 
     @contextlib.contextmanager
     def _noting_failure(self, name: str, failures: dict[str, str]) -> Iterator[None]:

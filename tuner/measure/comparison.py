@@ -9,7 +9,7 @@ from gemmtune.kernels.core.problem import Config, Key, Problem
 
 OURS, BEST_PEER, ROOFLINE = "gemmtune", "best peer", "roofline"
 TUNED_PEERS = ("humming", "marlin", "machete", "triton")  # The best peer is the fastest of these.
-PEERS = ("floor", "cublas", "dense", "fp32", "torch", "loop", "default", *TUNED_PEERS)
+PEERS = ("floor", "cublas", "dense", "fp32", "torch", "loop", "default", "ordinary", *TUNED_PEERS)
 BANDS: Mapping[str, range] = {
     "M <= 16": range(17),
     "M <= 128": range(129),

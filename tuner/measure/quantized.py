@@ -1,5 +1,6 @@
 """Random quantised weights, before any kernel's packing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -61,3 +62,8 @@ def _fp4_scales(key: DenseKey, device: torch.device, exact: bool) -> tuple[torch
 def words(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """The last axis as checkpoints pack it: in int32, the first code lowest."""
     return (codes[..., 0::2] | codes[..., 1::2] << 4 if bits == 4 else codes).contiguous().view(torch.int32)
+
+
+def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """As bytes, since few of torch's kernels take 8-bit floats."""
+    return torch.stack([each.contiguous().view(torch.uint8) for each in tensors]).view(tensors[0].dtype)

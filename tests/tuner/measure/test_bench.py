@@ -7,6 +7,7 @@ import torch
 from gemmtune.kernels.core.keys.registry import make_key
 from gemmtune.kernels.core.problem import Config, Problem
 from gemmtune.kernels.dispatch import dispatcher
+from gemmtune.kernels.families.cpu.instances import CpuInstance
 from gemmtune.tuner.measure import bench, workloads
 from gemmtune.tuner.measure.comparison import Cell, summarise
 from gemmtune.tuner.measure.peers import torch_int4
@@ -14,6 +15,7 @@ from gemmtune.tuner.measure.roofline import Roofline
 from tests.samples import H100, KEY
 
 BENCH = "bench --shape 64x256 --device cpu"
+GPT_OSS = {"weights": "mxfp4", "dtype": "bf16", "activation": "swigluoai", "interleaved": True}
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +48,11 @@ def test_the_roofline_is_the_longer_of_reading_and_arithmetic():
         ("int4", {}),
         ("int4", {"dtype": "bf16", "group_size": 64, "zero_points": True}),
         ("int8", {}),
+        ("mxfp4", {"dtype": "bf16"}),
+        ("nvfp4", {}),
+        ("moe", {"experts": 4, "top_k": 2}),
+        ("moe", {"n": 384, "k": 192, "experts": 4, "top_k": 2, **GPT_OSS}),
+        ("moe", {"experts": 4, "top_k": 2, "projection": "down"}),
         ("grouped", {"experts": 4}),
         ("grouped", {"groups": "256x256+64x128", "bits": 16}),
         ("batched", {"batch": 2}),
@@ -102,6 +109,22 @@ def test_a_run_that_is_cut_short_keeps_its_finished_keys(run, monkeypatch):
     out = run(f"{BENCH} --shape 128x256 --m 1,256 --band 200-300 --without dense", 143).out
     assert all(words in out for words in ("int4 64x256", "decode", "prefill", "M = 200-300", "roofline"))
     assert "dense" not in out
+
+
+def test_the_batch_invariant_mode_is_timed_beside_the_ordinary_one(run, monkeypatch):
+    served, bind = set(), CpuInstance.bind
+    monkeypatch.setenv("GEMMTUNE_BATCH_INVARIANT", "1")
+    monkeypatch.setattr(CpuInstance, "bind", lambda *given: served.add(given[1].key) or bind(*given))
+    (found,) = json.loads(run(f"{BENCH} --m 3 --batch-invariant --json").out)["cells"]
+    assert list(found["time_us"]) == ["gemmtune", "ordinary", "floor"]
+    assert {key.batch_invariant for key in served} == {True, False}
+
+
+def test_a_models_experts_are_timed_as_one_layer(run, tmp_path):
+    (tmp_path / "experts.csv").write_text("n,k,projection\n256,128,up\n128,128,down\n")
+    report = json.loads(run("bench --shapes experts.csv --op moe --field experts=4 --m 64 --device cpu --json").out)
+    (found,) = report["cells"]
+    assert found["roofline_us"] >= 2 * 64 * 3 * 128 * 128 / report["roofline"]["tflop_per_s"] / 1e6 * 0.999
 
 
 def test_shapes_come_with_their_own_m_or_else_the_reference_grids(run, tmp_path):

@@ -11,9 +11,14 @@ import torch
 from gemmtune.kernels.core.keys.dense import DenseKey
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 from gemmtune.tuner.measure.peer import Variants
-from gemmtune.tuner.measure.quantized import Quantized, words
+from gemmtune.tuner.measure.quantized import Quantized, stack, words
 
-FORMATS: Mapping[str, Mapping[str, str]] = {"int4": {"dtype": "int4"}, "int8": {"dtype": "int8"}}
+FORMATS: Mapping[str, Mapping[str, str]] = {
+    "int4": {"dtype": "int4"},
+    "int8": {"dtype": "int8"},
+    "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
+    "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+}
 VARIANTS: Sequence[Mapping[str, bool]] = ({}, {"evict_weights_first": True})  # changes to its own choice of config
 
 
@@ -25,11 +30,11 @@ def supports(key: DenseKey, device: torch.device) -> bool:
 class Layer:
     """One matrix of weights, or with any other `gemm_type` a stack of experts."""
 
-    def __init__(self, weights: Sequence[Quantized], gemm_type: str = "dense") -> None:
+    def __init__(self, weights: Sequence[Quantized], gemm_type: str = "dense", batch_invariant: bool = False) -> None:
         from humming.layer import HummingLayer
 
         key, device, is_stack = weights[0].key, weights[0].codes.device, gemm_type != "dense"
-        self._compute = {"gemm_type": gemm_type}
+        self._compute = {"gemm_type": gemm_type, "use_batch_invariant": batch_invariant}
         self._layer = HummingLayer(
             key.n,
             key.k,
@@ -40,16 +45,15 @@ class Layer:
             torch_dtype=TORCH_DTYPES[key.dtype],
         ).to(device)
         own = list(map(_tensors, weights))
-        self._layer.load_from_tensors(
-            {name: torch.stack([e[name] for e in own]) for name in own[0]} if is_stack else own[0]
-        )
+        shapes = {name: getattr(self._layer, name).shape for name in own[0]}
+        self._layer.load_from_tensors({name: stack([each[name] for each in own]).view(shapes[name]) for name in shapes})
         self._layer.transform()
 
-    def config(self, m: int) -> dict[str, Any]:
+    def config(self, m: int, changes: Mapping[str, bool]) -> dict[str, Any]:
         """Left to itself, a call would first work out and compile the configs of every other M too."""
         from humming.tune import get_heuristics_config
 
-        return dict(get_heuristics_config(self._layer.humming_config, m, **self._compute))
+        return {**get_heuristics_config(self._layer.humming_config, m, **self._compute), **changes}
 
     def bound(self, config: Mapping[str, Any]) -> Callable[..., torch.Tensor]:
         """The configs go as text, which a call would otherwise make of them each time."""
@@ -59,7 +63,7 @@ class Layer:
 
     def variants(self, inputs: Callable[[int, int], Mapping[str, Any]]) -> Variants:
         def for_m(changes: Mapping[str, bool], m: int, turn: int) -> Callable[[], object]:
-            return functools.partial(self.bound({**self.config(m), **changes}), **inputs(m, turn))
+            return functools.partial(self.bound(self.config(m, changes)), **inputs(m, turn))
 
         return [functools.partial(for_m, changes) for changes in VARIANTS]
 
@@ -68,4 +72,6 @@ def _tensors(weight: Quantized) -> dict[str, torch.Tensor]:
     tensors = {"weight": words(weight.codes, weight.key.bits), "weight_scale": weight.scales}
     if weight.zeros is not None:
         tensors["zero_point"] = words(weight.zeros.T, weight.key.bits).T
+    if weight.key.op == "nvfp4":
+        tensors["weight_scale_2"] = torch.full((1,), float(weight.tensor_scale), device=weight.codes.device)
     return tensors

@@ -17,4 +17,5 @@ def capability(device: torch.device) -> int:
 def scalar_type(key: DenseKey) -> Any:
     from vllm.scalar_type import scalar_types
 
-    return getattr(scalar_types, {"int4": "uint4" if key.zero_points else "uint4b8", "int8": "uint8b128"}[key.op])
+    names = {"int4": "uint4" if key.zero_points else "uint4b8", "int8": "uint8b128", "mxfp4": "float4_e2m1f"}
+    return getattr(scalar_types, names[key.op])

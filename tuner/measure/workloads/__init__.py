@@ -1,12 +1,16 @@
 """For each operation, a module of its name: random problems with known results, and the peers for `gemmtune bench`."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib import import_module
 
 import torch
 
+from gemmtune.kernels.core.keys.moe import UNFUSED, MoeKey
 from gemmtune.kernels.core.problem import Key
-from gemmtune.tuner.measure.peer import Peer
+from gemmtune.kernels.dispatch import dispatcher
+from gemmtune.tuner.measure.peer import Peer, Variants
 from gemmtune.tuner.measure.workload import Workload
 
 
@@ -18,5 +22,28 @@ def workload(key: Key, device: torch.device, exact: bool) -> Workload:
 
 def peers(key: Key, device: torch.device) -> Mapping[str, Peer]:
     """gemmtune itself first, then each peer that is installed and supports the key."""
-    found: Mapping[str, Peer] = import_module(f"{__name__}.{key.operation}").peers(key, device)
-    return found
+    module = "moe_layer" if len(gemms(key)) > 1 else key.operation
+    found: Mapping[str, Peer] = import_module(f"{__name__}.{module}").peers(key, device)
+    if not key.batch_invariant:
+        return found
+    # The public functions follow the process's mode, which is off. Of the libraries, only Humming has such a mode.
+    kept = {name: found[name] for name in ("floor", "humming") if name in found}
+    return {"gemmtune": _served(key, device), "ordinary": found["gemmtune"], **kept}
+
+
+def gemms(key: Key) -> Sequence[Key]:
+    """Those that `peers` runs. The first GEMM of a layer of experts stands for the layer, if peers could run that."""
+    if isinstance(key, MoeKey) and key.activation != UNFUSED and not (key.all_experts or key.batch_invariant):
+        return key, replace(key, n=key.k, k=key.n // 2, projection="down")
+    return (key,)
+
+
+def _served(key: Key, device: torch.device) -> Peer:
+    own = workload(key, device, exact=False)
+    case = functools.lru_cache(maxsize=1)(own.case)
+
+    def copy() -> Variants:
+        weights = own.weights.clone()
+        return [lambda m, turn: functools.partial(case(m).served(dispatcher.current), weights, turn)]
+
+    return Peer(copy, own.weights.nbytes, lambda m, result: case(m).error())

@@ -73,7 +73,8 @@ def peers(key: DenseKey, device: torch.device) -> Mapping[str, Peer]:
     if torch_int4.supports(key):
         found["torch"] = replace(peer(lambda: torch_int4.linear(weight), dtype=torch.bfloat16), ms=torch_int4.MS)
     if humming.supports(key, device):
-        found["humming"] = Peer(lambda: humming.Layer([weight]).variants(lambda m, turn: {"inputs": x(m)}), size, check)
+        layer = functools.partial(humming.Layer, [weight], "dense", key.batch_invariant)
+        found["humming"] = Peer(lambda: layer().variants(lambda m, turn: {"inputs": x(m)}), size, check)
     if marlin.supports(key, device):
         found["marlin"] = peer(lambda: marlin.linear(weight))
     if machete.supports(key, device):

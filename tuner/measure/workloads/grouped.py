@@ -135,7 +135,8 @@ def peers(key: GroupedKey, device: torch.device) -> Mapping[str, Peer]:
     if key.format and not key.groups and humming.supports(key.dense(), device):
         stack = [Quantized.random(key.dense(), device) for _ in range(key.experts)]
         check = checker(lambda at: stack[at].values())
-        found["humming"] = Peer(lambda: humming.Layer(stack, "grouped_contiguous").variants(inputs), size, check)
+        layer = functools.partial(humming.Layer, stack, "grouped_contiguous", key.batch_invariant)
+        found["humming"] = Peer(lambda: layer().variants(inputs), size, check)
     return found
 
 
