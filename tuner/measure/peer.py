@@ -13,8 +13,8 @@ from gemmtune.tuner.measure.floor import read_only
 from gemmtune.tuner.measure.results import error_share
 from gemmtune.tuner.measure.workload import part
 
-# Peers round and sum in their own ways, some in 16 bits. Wrong weights or a wrong layout are off by ten times this.
-TOLERANCE = 0.15
+# Peers round and sum in their own ways, some in 16 bits. Wrong weights or a wrong layout are off by far more.
+TOLERANCE, FP8_TOLERANCE = 0.15, 0.4
 
 # For each variant of a peer, a function from M and a turn to a call. workload.py says what a turn is.
 Variants = Sequence[Callable[[int, int], Callable[[], object]]]
@@ -41,6 +41,10 @@ def floor(key: Key, weights: torch.Tensor) -> Peer:
         return [lambda m, turn: functools.partial(read_only, part(own, key.read_bytes(m), turn))]
 
     return Peer(copy, weights.nbytes, None)
+
+
+def tolerance_of(key: Key) -> float:
+    return FP8_TOLERANCE if key.fields.get("activations") == "fp8" else TOLERANCE
 
 
 def close_to(expected: Callable[[int], torch.Tensor], tolerance: float = TOLERANCE) -> Check:

@@ -33,4 +33,5 @@ class Roofline:
     def time_us(self, problem: Problem[Key]) -> float:
         """The weights' bytes or the arithmetic, whichever takes longer. A launch counts as free."""
         key, m = problem.key, problem.m
-        return max(key.read_bytes(m) / self.gb_per_s / 1e3, key.flops(m) / self.tflop_per_s / 1e6)
+        rate = self.tflop_per_s * (2 if key.fields.get("activations") == "fp8" else 1)  # as tensor cores are built
+        return max(key.read_bytes(m) / self.gb_per_s / 1e3, key.flops(m) / rate / 1e6)

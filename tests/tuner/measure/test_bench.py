@@ -40,6 +40,7 @@ def test_the_roofline_is_the_longer_of_reading_and_arithmetic():
     roofline, key = Roofline(gb_per_s=3000, tflop_per_s=700), make_key("int4", {"n": 8192, "k": 8192})
     assert roofline.time_us(Problem(key, 1)) == pytest.approx(8192**2 * (0.5 + 2 / 128) / 3e6)
     assert roofline.time_us(Problem(key, 8192)) == pytest.approx(2 * 8192**3 / 7e8)
+    assert roofline.time_us(Problem(replace(key, activations="fp8"), 8192)) == pytest.approx(8192**3 / 7e8)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,16 @@ def test_every_peer_passes_its_check_and_no_check_passes_another_result(op, fiel
             assert peer.check(24, result) <= 1, name
             wrong = result.roll(1, -1) if torch.is_tensor(result) else [each.roll(1, -1) for each in result]
             assert peer.check(24, wrong) > 1, name
+
+
+@pytest.mark.parametrize("place", ["emulated", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_fp8_activations_are_timed_beside_our_16_bit_call(request, place):
+    device = torch.device(request.getfixturevalue(place) or "cpu" if place == "emulated" else place)
+    peers = workloads.peers(make_key("int4", {"n": 128, "k": 256, "activations": "fp8"}), device)
+    assert list(peers)[:3] == ["gemmtune", "ordinary", "floor"]
+    results = {name: peer.copy()[0](8, 0)() for name, peer in peers.items() if peer.check}
+    assert all(peers[name].check(8, result) <= 1 for name, result in results.items())
+    assert peers["ordinary"].check(8, results["ordinary"]) < 0.05  # Rounding to fp8 would exceed this.
 
 
 def refuse(*arguments):

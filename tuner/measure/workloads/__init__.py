@@ -1,12 +1,15 @@
 """For each operation, a module of its name: random problems with known results, and the peers for `gemmtune bench`."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
+from typing import Any
 
 import torch
 
+from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.moe import UNFUSED, MoeKey
 from gemmtune.kernels.core.problem import Key
 from gemmtune.kernels.dispatch import dispatcher
@@ -22,20 +25,27 @@ def workload(key: Key, device: torch.device, exact: bool) -> Workload:
 
 def peers(key: Key, device: torch.device) -> Mapping[str, Peer]:
     """gemmtune itself first, then each peer that is installed and supports the key."""
-    module = "moe_layer" if len(gemms(key)) > 1 else key.operation
-    found: Mapping[str, Peer] = import_module(f"{__name__}.{module}").peers(key, device)
-    if not key.batch_invariant:
+    module = import_module(f"{__name__}.{'moe_layer' if len(gemms(key)) > 1 else key.operation}")
+    found: Mapping[str, Peer] = module.peers(key, device)
+    if key == (ordinary := _ordinary(key)):
         return found
-    # The public functions follow the process's mode, which is off. Of the libraries, only Humming has such a mode.
+    # Of the libraries, only Humming has these modes.
     kept = {name: found[name] for name in ("floor", "humming") if name in found}
-    return {"gemmtune": _served(key, device), "ordinary": found["gemmtune"], **kept}
+    return {"gemmtune": _served(key, device), "ordinary": module.peers(ordinary, device)["gemmtune"], **kept}
 
 
 def gemms(key: Key) -> Sequence[Key]:
     """Those that `peers` runs. The first GEMM of a layer of experts stands for the layer, if peers could run that."""
-    if isinstance(key, MoeKey) and key.activation != UNFUSED and not (key.all_experts or key.batch_invariant):
-        return key, replace(key, n=key.k, k=key.n // 2, projection="down")
+    if isinstance(key, MoeKey) and key.activation != UNFUSED and not key.all_experts and key == _ordinary(key):
+        with contextlib.suppress(InputError):  # Its groups may not divide the second GEMM's K.
+            return key, replace(key, n=key.k, k=key.n // 2, projection="down")
     return (key,)
+
+
+def _ordinary(key: Key) -> Key:
+    """With 16-bit activations, and not batch-invariant."""
+    defaults: dict[str, Any] = {"batch_invariant": False, "activations": ""}
+    return replace(key, **{name: value for name, value in defaults.items() if name in key.identity})
 
 
 def _served(key: Key, device: torch.device) -> Peer:

@@ -9,7 +9,7 @@ import torch
 from gemmtune.kernels.core.keys.dense import DenseKey
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.ops.dense.gemm import DENSE, dense_gemm
-from gemmtune.tuner.measure.peer import Linear, Peer, Variants, activations, close_to, floor
+from gemmtune.tuner.measure.peer import Linear, Peer, Variants, activations, close_to, floor, tolerance_of
 from gemmtune.tuner.measure.peers import humming, machete, marlin, torch_int4
 from gemmtune.tuner.measure.quantized import Quantized
 from gemmtune.tuner.measure.reference import GuardedOutput, ReferenceRows
@@ -50,7 +50,7 @@ def peers(key: DenseKey, device: torch.device) -> Mapping[str, Peer]:
     def x(m: int, dtype: torch.dtype = packed.dtype) -> torch.Tensor:
         return activations(m, key.k, dtype, device)
 
-    check = close_to(lambda m: x(m, torch.float32) @ values.T)
+    check = close_to(lambda m: x(m, torch.float32) @ values.T, tolerance_of(key))
 
     def peer(build: Callable[[], Linear], size: int = size, dtype: torch.dtype = packed.dtype) -> Peer:
         def copy() -> Variants:

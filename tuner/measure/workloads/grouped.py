@@ -13,7 +13,7 @@ from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 from gemmtune.kernels.ops.dense.gemm import dense_gemm
 from gemmtune.kernels.ops.grouped.gemm import GROUPED, Weights, grouped_gemm
-from gemmtune.tuner.measure.peer import Check, Peer, Variants, activations, close_to, floor
+from gemmtune.tuner.measure.peer import Check, Peer, Variants, activations, close_to, floor, tolerance_of
 from gemmtune.tuner.measure.peers import humming
 from gemmtune.tuner.measure.quantized import Quantized
 from gemmtune.tuner.measure.reference import GuardedOutput, ReferenceRows
@@ -123,7 +123,11 @@ def peers(key: GroupedKey, device: torch.device) -> Mapping[str, Peer]:
 
     def checker(values: Callable[[int], torch.Tensor]) -> Check:
         """`values` are those of one product's weights."""
-        close = close_to(lambda m: _joined([x.float() @ values(at).T for at, x in enumerate(split(m, 0)) if len(x)]))
+
+        def expected(m: int) -> torch.Tensor:
+            return _joined([x.float() @ values(at).T for at, x in enumerate(split(m, 0)) if len(x)])
+
+        close = close_to(expected, tolerance_of(key))
         return lambda m, result: close(m, _joined(result))
 
     def inputs(m: int, turn: int) -> dict[str, torch.Tensor]:
