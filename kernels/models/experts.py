@@ -24,6 +24,9 @@ class StackedLinear(PackedLayer):
     def key(self) -> MoeKey:
         return self.role.key(self._weight)
 
+    def _can_take_activations(self) -> bool:
+        return False
+
     @property
     def stack(self) -> PackedWeight:
         """`weight`, in a form that torch.compile can trace."""

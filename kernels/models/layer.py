@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Key
+from gemmtune.kernels.cuda import devices
+from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.packed.packing import convert_scales
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 from gemmtune.kernels.models import saved
 from gemmtune.kernels.models.naming import naming
+from gemmtune.kernels.models.quantization.scheme import weight_only_notice
 
 
 class PackedLayer(nn.Module):
@@ -22,6 +25,8 @@ class PackedLayer(nn.Module):
     packed: Tensor
     order: Tensor | None  # With act-order, the input that each packed column takes.
     bias: nn.Parameter | None
+    asked_activations: str | None = None  # "fp8", as a W4A8 checkpoint asks
+    activations: str | None = None  # The same while the device has a kernel for them. Calls take these.
 
     def __init__(self, w: PackedWeight, order: Tensor | None = None, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -50,7 +55,18 @@ class PackedLayer(nn.Module):
     @property
     def key(self) -> Key:
         """Under which its calls are tuned."""
-        return self._weight.key
+        return self._weight.key_for(self.activations)
+
+    def ask_for(self, activations: str | None) -> str | None:
+        """Sets `asked_activations`. Returns a notice for the user if calls cannot take them on this device."""
+        self.asked_activations = self.activations = activations
+        if activations is None or self._can_take_activations():
+            return None
+        self.activations = None
+        return weight_only_notice(activations.upper())
+
+    def _can_take_activations(self) -> bool:
+        return bool(catalog.families(self.key, devices.describe(self.packed.device)))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense weight that this layer stands for."""
@@ -60,6 +76,7 @@ class PackedLayer(nn.Module):
     def extra_repr(self) -> str:
         key = self._weight.key
         form = f"{key.op}, dtype={key.dtype}, group_size={key.group_size}, zero_points={key.zero_points}"
+        form += f", activations={self.activations}" if self.activations else ""
         return f"{sizes(self._weight.shape)} {form}, bias={self.bias is not None}, act_order={self.order is not None}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -74,11 +91,12 @@ class PackedLayer(nn.Module):
         self._weight, self.packed = w, w.data
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._weight = replace(w, data=self.packed)
+        self.ask_for(self.asked_activations)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "layout"] = saved.layout_of(self._weight)
+        destination[prefix + "layout"] = saved.layout_of(self._weight, self.asked_activations)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         packed, layout = state.get(prefix + "packed"), state.pop(prefix + "layout", None)
@@ -92,6 +110,7 @@ class PackedLayer(nn.Module):
                 saved.check_order(order, w)
                 _check_bias(state.get(prefix + "bias"), w)
                 state[prefix + "packed"] = self._make_room(w, order, metadata.get("assign_to_params_buffers", False))
+                self.ask_for(saved.activations_in(layout))
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _make_room(self, w: PackedWeight, order: Tensor | None, assign: bool) -> Tensor:
@@ -118,6 +137,7 @@ class PackedLayer(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         w = saved.restore(state["_buffers"]["packed"], state["_weight"])
         super().__setstate__({**state, "_weight": w})  # type: ignore[no-untyped-call]
+        self.ask_for(self.asked_activations)
 
 
 def sizes(shape: Sequence[int]) -> str:

@@ -1,7 +1,6 @@
 """`nn.Linear` with packed weights."""
 
-from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +15,11 @@ from gemmtune.kernels.formats.tensors import dtype_name
 from gemmtune.kernels.models import formats
 from gemmtune.kernels.models.codes import Codes, pack_codes
 from gemmtune.kernels.models.layer import PackedLayer
-from gemmtune.kernels.ops.dense.gemm import fp4_gemm, int4_gemm, int8_gemm
+from gemmtune.kernels.ops.dense.gemm import dense_gemm
 
 
 class PackedLinear(PackedLayer):
-    """For inference. A subclass names its format's public function."""
-
-    _gemm: ClassVar[Callable[..., Tensor]]
+    """For inference."""
 
     def forward(self, x: Tensor) -> Tensor:
         w = self._weight
@@ -36,16 +33,16 @@ class PackedLinear(PackedLayer):
             w = self.weight
         if buffers["order"] is not None:
             x = self._gathered(x)
-        return type(self)._gemm(x, w, self._parameters["bias"])
+        return dense_gemm(x, w, self._parameters["bias"], None, None, self.activations)
 
     def _traced(self, x: Tensor) -> Tensor:
         """The graph must read the buffer itself, and a trace cannot afford to wrap that in a new PackedWeight."""
         w = self._weight
         if x.dtype != w.dtype:
             raise InputError(f"x is {x.dtype}, but the weights were packed for {w.dtype}")
-        x, op = self._gathered(x), torch.ops.gemmtune.dense_gemm
+        form = w.n, w.group_size, w.zero_points, None, 1, w.format, self.activations or ""
         with torch.no_grad():
-            y: Tensor = op(x, self.packed, self.bias, w.n, w.group_size, w.zero_points, None, 1, w.format)
+            y: Tensor = torch.ops.gemmtune.dense_gemm(self._gathered(x), self.packed, self.bias, *form)
         return y
 
     def _gathered(self, x: Tensor) -> Tensor:
@@ -59,17 +56,15 @@ class PackedLinear(PackedLayer):
 
 
 class Int8Linear(PackedLinear):
-    _gemm = int8_gemm
+    """With int8 weights."""
 
 
 class Fp4Linear(PackedLinear):
-    _gemm = fp4_gemm
+    """With MXFP4 or NVFP4 weights."""
 
 
 class Int4Linear(PackedLinear):
     """`nn.Linear` with int4 weights, for inference. A new one holds zeros, for `load_state_dict` to replace."""
-
-    _gemm = int4_gemm
 
     def __init__(
         self,

@@ -79,10 +79,7 @@ class LayerReader:
         return convert_scales(w, dtype), order
 
     def codes(self, name: str, alias: str, shape: Sequence[int], device: torch.device) -> Codes | Fp4Codes:
-        """`alias` is the layer's name in the model, by which the config may know it."""
-        quantization = self._checkpoint.quantization
-        assert quantization is not None
-        scheme = quantization.scheme_of([name, alias]) or quantization.usual
+        scheme = self._scheme(name, alias)
         if scheme.floats:
             fp4 = self._fp4_codes(name, scheme.floats, device)
             _require_shape((*fp4.pairs.shape[:-1], 2 * fp4.pairs.shape[-1]), shape)
@@ -90,6 +87,17 @@ class LayerReader:
         codes = self._integer_codes(name, scheme, device)
         _require_shape(codes.q.shape, shape)
         return regrouped(codes, scheme.group_size)
+
+    def activations(self, name: str, alias: str) -> str | None:
+        if self.is_packed:
+            return saved.activations_in(self._read(name, "layout", torch.device("cpu")))
+        return self._scheme(name, alias).activations
+
+    def _scheme(self, name: str, alias: str) -> Scheme:
+        """`alias` is the layer's name in the model, by which the config may know it."""
+        quantization = self._checkpoint.quantization
+        assert quantization is not None
+        return quantization.scheme_of([name, alias]) or quantization.usual
 
     def _integer_codes(self, name: str, scheme: Scheme, device: torch.device) -> Codes:
         read = functools.partial(self._read, name, device=device)

@@ -12,12 +12,13 @@ from gemmtune.kernels.formats.packed.weight import PackedWeight
 # Files hold positions in these tuples.
 _DTYPES = (torch.float16, torch.bfloat16)
 _FORMATS = (("int4", Int4Weight), ("int8", Int8Weight), ("mxfp4", Fp4Weight), ("nvfp4", Fp4Weight))
+_ACTIVATIONS = (None, "fp8")
 
 
-def layout_of(w: PackedWeight) -> torch.Tensor:
+def layout_of(w: PackedWeight, activations: str | None = None) -> torch.Tensor:
     fields = [LAYOUT_VERSION, w.n, w.k, _DTYPES.index(w.dtype), w.group_size, w.zero_points]
-    if position := _FORMATS.index((w.format, type(w))):  # An int4 layer leaves its format out.
-        fields.append(position)
+    later = [_FORMATS.index((w.format, type(w))), _ACTIVATIONS.index(activations)]
+    fields += later if activations else later[:1] if later[0] else []  # The first release reads what it could write.
     return torch.tensor(fields, dtype=torch.int32, device="cpu")
 
 
@@ -27,13 +28,19 @@ def restore(packed: torch.Tensor | None, layout: torch.Tensor | None) -> PackedW
     version, *fields = layout.tolist()
     if version != LAYOUT_VERSION:
         raise InputError(f"the weights are in packed layout {version}, not {LAYOUT_VERSION}; upgrade gemmtune")
-    if len(fields) == 5:
-        fields.append(0)
-    if len(fields) != 6 or fields[2] not in range(len(_DTYPES)) or fields[5] not in range(len(_FORMATS)):
+    if len(fields) in (5, 6):
+        fields += [0] * (7 - len(fields))
+    choices = {2: _DTYPES, 5: _FORMATS, 6: _ACTIVATIONS}
+    if len(fields) != 7 or any(fields[at] not in range(len(each)) for at, each in choices.items()):
         raise InputError(f"the layout {layout.tolist()} is damaged; pack the weights again from the original model")
-    n, k, dtype, group_size, zero_points, position = fields
+    n, k, dtype, group_size, zero_points, position, _ = fields
     format, kind = _FORMATS[position]
     return kind(packed, n, k, _DTYPES[dtype], group_size, bool(zero_points), format)
+
+
+def activations_in(layout: torch.Tensor) -> str | None:
+    """Of a layout that `restore` has taken."""
+    return _ACTIVATIONS[int(layout[7])] if len(layout) > 7 else None
 
 
 def check_order(order: torch.Tensor | None, w: PackedWeight) -> None:

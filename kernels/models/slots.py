@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gemmtune.kernels.core.keys.moe import UNFUSED
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.models.experts import Gate, StackedLinear, routed_experts
+from gemmtune.kernels.models.layer import PackedLayer
 from gemmtune.kernels.models.linear import linear_for
 from gemmtune.kernels.models.quantization.config import PACKED, forget_quantization
 from gemmtune.kernels.ops.moe.projection import Role
@@ -38,7 +39,7 @@ class Slot:
     def tensors(self) -> tuple[str, ...]:
         return (self.weight,) if self.bias is None else (self.weight, self.bias)
 
-    def layer(self, w: PackedWeight, order: Tensor | None, bias: Tensor | None) -> nn.Module:
+    def layer(self, w: PackedWeight, order: Tensor | None, bias: Tensor | None) -> PackedLayer:
         return StackedLinear(w, order, bias) if self.is_stack else linear_for(w, order, bias)
 
 

@@ -13,6 +13,7 @@ from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.models.checkpoint import Checkpoint
 from gemmtune.kernels.models.codes import Codes, fuse, pack_codes, pack_experts
 from gemmtune.kernels.models.fp4_codes import Fp4Codes, stacked
+from gemmtune.kernels.models.layer import PackedLayer
 from gemmtune.kernels.models.naming import naming
 from gemmtune.kernels.models.quantization.scheme import weight_only_notice
 from gemmtune.kernels.models.reader import LayerReader
@@ -46,14 +47,26 @@ class StoredLayers:
         filled = {each.owner for each in self.slots}
         if dense := [each for each in by_weight.values() if each.owner in filled and each not in self._sources]:
             raise InputError(f"{dense[0].weight} is dense, unlike the experts' other weights; quantise them alike")
+        self._notices = set[str]()
         if checkpoint.quantization and (asked := checkpoint.quantization.unserved_activations):
-            warnings.warn(weight_only_notice(asked), stacklevel=1)
+            self._warn_once(weight_only_notice(asked))
 
     def size(self, slot: Slot) -> int:
         """About the bytes that its packed layer takes."""
         return sum(map(self.reader.size, self._sources[slot].values()))
 
-    def layer(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    def layer(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> PackedLayer:
+        layer, (name, *_) = self._layer(slot, dtype, device), self._sources[slot].values()
+        if notice := layer.ask_for(self.reader.activations(name, name if slot.is_stack else slot.name)):
+            self._warn_once(f"{notice}, in experts and off Hopper GPUs")
+        return layer
+
+    def _warn_once(self, notice: str) -> None:
+        if notice not in self._notices:
+            self._notices.add(notice)
+            warnings.warn(notice, stacklevel=1)
+
+    def _layer(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> PackedLayer:
         if slot.is_stack and not (self.reader.is_packed or self.reader.has_stacks):
             return self._stack(slot, dtype, device)
         name, *_ = self._sources[slot].values()
@@ -66,7 +79,7 @@ class StoredLayers:
                 *(pack_codes(codes, dtype) if isinstance(codes, Codes) else (codes.pack(dtype), None)), bias
             )
 
-    def _stack(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    def _stack(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> PackedLayer:
         (count, n, k), parts = slot.shape, next(iter(self._sources[slot])).parts
         places = [Place(slot.weight, expert, part, parts) for expert in range(count) for part in range(parts)]
         if set(places) != self._sources[slot].keys():

@@ -5,7 +5,7 @@ from typing import Literal
 
 from gemmtune.kernels.core.problem import Device
 
-Kind = Literal["linear layers", "experts", "parallel experts"]
+Kind = Literal["linear layers", "FP4 linear layers", "W4A8 linear layers", "experts", "parallel experts"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Deployment:
 
     def _doubt(self, matchup: Matchup) -> str | None:
         """Why ours, though right, may be slower or unwanted."""
-        is_linear = matchup.kind == "linear layers"
+        is_linear = matchup.kind.endswith("linear layers")
         flag, backend = ("--linear-backend", self.linear_backend) if is_linear else ("--moe-backend", self.moe_backend)
         if backend != "auto":
             return f"{flag} asks for {backend}"

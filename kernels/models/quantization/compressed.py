@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -50,9 +51,13 @@ class Weights(msgspec.Struct):
 class Activations(msgspec.Struct):
     num_bits: int = 8
     type: str = "int"
+    strategy: str = "tensor"
+    dynamic: bool | str = False
 
     @property
     def name(self) -> str:
+        if (self.type, self.num_bits) == ("float", 8):
+            return f"FP8 per-{self.strategy}"
         return f"FP{self.num_bits}" if self.type == "float" else f"{self.type}{self.num_bits}"
 
 
@@ -62,18 +67,24 @@ class Group(msgspec.Struct):
     input_activations: Activations | None = None
     output_activations: Any = None
 
+    @property
+    def served_activations(self) -> str | None:
+        is_nvfp4 = self.weights is not None and (self.weights.type, self.weights.group_size) == ("float", 16)
+        return "fp8" if self.input_activations == Activations(8, "float", "token", True) and not is_nvfp4 else None
+
     def scheme(self, name: str) -> Scheme | None:
         if (weights := self.weights) is None:
             return None
         if weights.type != "int":
-            return weights.fp4_scheme(name)
+            return replace(weights.fp4_scheme(name), activations=self.served_activations)
         check_bits(f"{name}.weights.num_bits", weights.num_bits, not weights.symmetric)
         require(f"{name}.weights.strategy", weights.strategy, "group", "channel")
         if self.input_activations and weights.num_bits != 4:
             raise NoKernelError(f"{name} quantises activations (input_activations), which is not supported; {WAY_OUT}")
         if not (size := weights.group_size if weights.strategy == "group" else PER_CHANNEL):
             raise InputError(f"{name}.weights.group_size is missing; it must be a whole number")
-        return Scheme(weights.num_bits, size, not weights.symmetric, weights.actorder in (True, "group", "dynamic"))
+        act_order = weights.actorder in (True, "group", "dynamic")
+        return Scheme(weights.num_bits, size, not weights.symmetric, act_order, activations=self.served_activations)
 
 
 class CompressedTensors(Quantization, kw_only=True):
@@ -90,7 +101,7 @@ class CompressedTensors(Quantization, kw_only=True):
 
     @property
     def unserved_activations(self) -> str | None:
-        asked = (group.input_activations for group in self.config_groups.values())
+        asked = (group.input_activations for group in self.config_groups.values() if not group.served_activations)
         return " and ".join(sorted({each.name for each in asked if each})) or None
 
     def scheme_of(self, names: Sequence[str]) -> Scheme | None:

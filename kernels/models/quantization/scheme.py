@@ -32,6 +32,7 @@ class Scheme:
     zero_points: bool
     act_order: bool = False  # A group's inputs are scattered over K.
     floats: str = ""  # The name of an FP4 format, in place of integers.
+    activations: str | None = None  # "fp8", where it asks for them as our kernels round them.
 
     @property
     def format(self) -> str:

@@ -2,9 +2,11 @@ import torch
 from vllm import _custom_ops as ops
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.kernels.linear import MarlinMxFp4LinearKernel, MarlinNvFp4LinearKernel
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt4
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import FP4_DTYPE
 from vllm.platforms import PlatformEnum
@@ -42,6 +44,11 @@ class TorchWorker(CPUWorker):
         MarlinExperts.is_supported_config = staticmethod(
             lambda _, moe, weights, *__: (weights.dtype == FP4_DTYPE, None)
         )
+        # And for FP4 and W4A8 linear layers, whose kernels here are never run.
+        MarlinMxFp4LinearKernel.is_supported = MarlinNvFp4LinearKernel.is_supported = lambda *_: (True, None)
+        linear._POSSIBLE_MXFP4_KERNELS[PlatformEnum.CPU] = [MarlinMxFp4LinearKernel]
+        linear._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [MarlinNvFp4LinearKernel]
+        CompressedTensorsConfig._is_fp8_w4a8_sm90 = staticmethod(CompressedTensorsConfig._is_fp8_w4a8)
         if hasattr(sampler, "compiled_random_sample"):
             sampler.compiled_random_sample = torch._dynamo.eval_frame.innermost_fn(sampler.compiled_random_sample)
         else:

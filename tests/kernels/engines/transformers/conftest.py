@@ -42,8 +42,8 @@ def logits(model):
 def dense(transformers, tmp_path):
     """Saves a tiny model, and returns its folder."""
 
-    def dense(kind="llama", dtype=torch.float16):
-        config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
+    def dense(kind="llama", dtype=torch.float16, **sizes):
+        config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | sizes)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):

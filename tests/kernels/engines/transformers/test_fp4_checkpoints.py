@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from gemmtune.kernels import from_pretrained, load_checkpoint, quantize_fp4
+from gemmtune.kernels import from_pretrained, int4_gemm, load_checkpoint, quantize_fp4
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.tuner.shapes import loaded, sources
 from tests.kernels.engines.transformers.conftest import LINEAR, edit_config, edit_tensors, logits
@@ -25,8 +25,8 @@ RECORDING = Path(writers.__file__).with_name("data") / "nvidia_modelopt-0.49.0.s
 def written(dense, transformers):
     """Returns a checkpoint's folder, and the right logits."""
 
-    def written(kind, name):
-        folder, library, stored = dense(kind), writer(name), {}
+    def written(kind, name, **sizes):
+        folder, library, stored = dense(kind, **sizes), writer(name), {}
         state = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
         for name, weight in state.items():
             if LINEAR.fullmatch(name):
@@ -88,6 +88,22 @@ def test_a_w4a8_layer_has_the_librarys_values(name, tmp_path):
         model, writers.save(tmp_path, {f"0.{leaf}": each for leaf, each in tensors.items()}, library.settings)
     )
     assert torch.equal(model[0].dequantize(), values)
+
+
+def test_w4a8_takes_fp8_activations_where_there_is_a_kernel_and_says_so_elsewhere(written, tmp_path, request):
+    folder, expected = written("qwen2", "W4AFP8", intermediate_size=128)
+    with pytest.warns(UserWarning, match="asks for FP8 activations, but gemmtune runs it weight-only") as caught:
+        model = from_pretrained(folder)
+    assert len(caught) == 1
+    assert_close(logits(model), expected)
+    model.save_pretrained(tmp_path / "saved")
+
+    request.getfixturevalue("emulated")
+    assert_config_gives_its_keys(folder, model.to("cpu"))  # A move looks at the device again.
+    layer, x = from_pretrained(tmp_path / "saved").get_submodule(DOWN), torch.randn(3, 128).half()
+    assert layer.key.activations == "fp8"
+    assert torch.equal(layer(x), int4_gemm(x, layer.weight, activations="fp8"))
+    assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(x), layer(x))
 
 
 def test_gpt_oss_gives_transformers_logits(gpt_oss, transformers, tmp_path, device):

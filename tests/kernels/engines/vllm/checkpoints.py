@@ -1,11 +1,13 @@
 """Tiny quantised checkpoints, each with the dense transformers model that it stands for."""
 
+import re
 from dataclasses import dataclass
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.kernels.models.library_writers import writer
 from tests.kernels.models.writers import SETTINGS, Sample, save
 
 GROUP = 64
@@ -132,3 +134,46 @@ class Fp4Checkpoint:
             "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
             "ignore": ["lm_head", "re:.*mlp.gate$", "re:.*self_attn.*"],
         }
+
+
+@dataclass(frozen=True)
+class LibraryCheckpoint:
+    """A dense model's layers, in what compressed-tensors calls these presets."""
+
+    attention: str
+    gate_up: str
+    down: str
+    seed: int = 0
+
+    def write(self, folder):
+        torch.manual_seed(self.seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **SIZES, initializer_range=0.05)).half()
+        presets = {
+            "re:.*self_attn.*proj": self.attention,
+            "re:.*(gate|up)_proj": self.gate_up,
+            "re:.*down_proj": self.down,
+        }
+        writers, stored = {target: writer(name) for target, name in presets.items()}, {}
+        for name, tensor in model.state_dict().items():
+            own = next((each for target, each in writers.items() if re.match(rf"{target[3:]}\.weight", name)), None)
+            if own is None:
+                stored[name] = (tensor.normal_() if name.endswith("bias") else tensor).clone()
+                continue
+            leaves, values = own.write(tensor * (1 + torch.rand(()).item()))  # A fused layer's tensor scales differ.
+            stored |= {name.removesuffix("weight") + leaf: each for leaf, each in leaves.items()}
+            tensor.copy_(values)
+        settings = writer(self.attention).settings
+        if "config_groups" in settings:
+            groups = {
+                target: each.settings["config_groups"]["all"] | {"targets": [target], "format": each.format}
+                for target, each in writers.items()
+            }
+            settings |= {"format": "mixed-precision", "config_groups": groups}
+        folder.mkdir()
+        save(
+            folder,
+            stored,
+            settings,
+            model.config.to_dict() | {"architectures": [type(model).__name__], "dtype": "float16"},
+        )
+        return model.float()

@@ -26,7 +26,9 @@ def inspect(model):
     kernels = {}
     for name, layer in model.named_modules():
         method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
-        if hasattr(method, "kernel"):
+        if hasattr(ours := getattr(layer, "quant_method", None), "matchup") and not hasattr(layer, "expert_map"):
+            kernels[name] = type(ours).__name__
+        elif hasattr(method, "kernel"):
             kernels[name] = type(method.kernel).__name__
         elif hasattr(layer, "expert_map") and method:
             kernels[name] = method.method_name

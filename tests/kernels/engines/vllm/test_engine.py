@@ -14,7 +14,7 @@ from gemmtune.kernels.core.table import Table
 from gemmtune.kernels.cuda.devices import describe
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.formats.int4.format import Int4Key
-from tests.kernels.engines.vllm.checkpoints import GROUP, Checkpoint, Fp4Checkpoint
+from tests.kernels.engines.vllm.checkpoints import GROUP, Checkpoint, Fp4Checkpoint, LibraryCheckpoint
 from tests.samples import entry
 from tests.vllm_environment import VERSION
 
@@ -27,16 +27,19 @@ COMPILED, TWO_RANKS = {"enforce_eager": False}, {"tensor_parallel_size": 2}
 GPTQ, AWQ = Checkpoint(), Checkpoint("awq", symmetric=False)
 COMPRESSED = Checkpoint("compressed-tensors", symmetric=False)
 GPT_OSS, BF16 = Fp4Checkpoint("gpt-oss"), {"dtype": "bfloat16"}  # vLLM runs it in no other.
+FP4 = "GemmtuneFp4LinearMethod"
+MIXED = LibraryCheckpoint("NVFP4", "MXFP4A16", "W4AFP8 pack-quantized")
+MODELOPT = LibraryCheckpoint(*["ModelOpt"] * 3)
 HAS_ACT_ORDER = VERSION.startswith("0.26.")
 
 
 @dataclass(frozen=True)
 class Job:
-    checkpoint: Checkpoint | Fp4Checkpoint
+    checkpoint: Checkpoint | Fp4Checkpoint | LibraryCheckpoint
     kernels: tuple[str, ...] = (OURS,) * 4  # of qkv, o, and the MLP's layers
     variables: dict = field(default_factory=FORCED.copy)
     options: dict = field(default_factory=dict)
-    reload: Checkpoint | Fp4Checkpoint | None = None
+    reload: Checkpoint | Fp4Checkpoint | LibraryCheckpoint | None = None
 
 
 def moe(checkpoint, **fields):
@@ -59,6 +62,8 @@ JOBS = {
     "gpt-oss": Job(GPT_OSS, (EXPERTS,), FORCED | {"GEMMTUNE_RECORD": "oss.csv"}, BF16),
     "gpt-oss, two ranks": Job(GPT_OSS, (EXPERTS,), FORCED | {"GEMMTUNE_RECORD": "oss2.csv"}, BF16 | TWO_RANKS),
     **{f"{form} experts": Job(Fp4Checkpoint(form), (EXPERTS,)) for form in ("mxfp4", "nvfp4", "modelopt")},
+    "FP4 and W4A8, two ranks": Job(MIXED, (FP4, FP4, FP4, OURS), options=TWO_RANKS),
+    "modelopt, reloaded": Job(MODELOPT, (FP4,) * 4, reload=replace(MODELOPT, seed=1)),
     "reloaded": Job(AWQ, reload=replace(AWQ, seed=1)),
     "not forced": Job(GPTQ, (OWN,) * 4, {}),
     "disabled": Job(GPTQ, (OWN,) * 4, FORCED | {"GEMMTUNE_DISABLE": "1"}, COMPILED),
@@ -137,6 +142,10 @@ def test_one_line_counts_the_layers_and_names_the_table(served):
 def test_a_reason_is_logged_once(served, name, reason):
     (line,) = served[name]["log"]
     assert re.match(f"gemmtune leaves 4 layers to vLLM: {reason}", line)
+
+
+def test_fp4_layers_are_said_to_run_weight_only(served):
+    assert "weight-only, even where the checkpoint asks for FP4 activations" in served["modelopt, reloaded"]["log"][1]
 
 
 def test_a_compiled_graph_is_reused_only_for_the_same_kernels(served):
