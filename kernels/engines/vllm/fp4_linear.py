@@ -6,11 +6,10 @@ Ours takes the place of the whole method, not of its kernel: by then vLLM has gi
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
-from vllm.model_executor.layers.linear import LinearMethodBase
+from torch import nn
 
+from gemmtune.kernels.engines.vllm.linear_method import MethodReplacement
 from gemmtune.kernels.engines.vllm.policy import Matchup
-from gemmtune.kernels.engines.vllm.replacement import Replacement
 from gemmtune.kernels.formats.fp4.packing import pack_fp4
 from gemmtune.kernels.models.linear import PackedLinear, linear_for
 
@@ -25,12 +24,8 @@ def is_fp4(layer: nn.Module, method: Any) -> bool:
     return name in _COMPRESSED or (name in _MODELOPT and hasattr(layer, "weight_scale_2"))
 
 
-class GemmtuneFp4LinearMethod(Replacement[PackedLinear], LinearMethodBase):  # type: ignore[misc]
+class GemmtuneFp4LinearMethod(MethodReplacement):
     note = "gemmtune runs FP4 linear layers weight-only, even where the checkpoint asks for FP4 activations."
-
-    def __init__(self, layer: Any, method: Any) -> None:
-        self._layer, self.own = layer, layer.quant_method
-        self.matchup = Matchup("FP4 linear layers", 4, type(method.kernel).__name__)
 
     @classmethod
     def of(cls, layer: Any, method: Any) -> Self | str:
@@ -39,17 +34,7 @@ class GemmtuneFp4LinearMethod(Replacement[PackedLinear], LinearMethodBase):  # t
             return "vLLM may quantise their input before it reaches them"
         if getattr(layer, "_retain_weight_for_gather", False):
             return "the model gathers rows of their weights"
-        return cls(layer, method)
-
-    def install(self, chosen: object) -> None:
-        self._layer.quant_method = chosen
-
-    def create_weights(self, *args: Any, **kwargs: Any) -> None:
-        self.own.create_weights(*args, **kwargs)
-
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        y: Tensor = self.packed[0](x)
-        return y if bias is None else y + bias
+        return cls(layer, Matchup("FP4 linear layers", 4, type(method.kernel).__name__))
 
     def _pack(self, layer: Any) -> dict[str, PackedLinear]:
         name, by_part = "weight_packed" if hasattr(layer, "weight_packed") else "weight", None

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from vllm.model_executor.kernels.linear import MPLinearKernel, MPLinearLayerConfig
 from vllm.scalar_type import scalar_types
 
+from gemmtune.kernels.engines.vllm import dequantised
 from gemmtune.kernels.engines.vllm.fp4_linear import GemmtuneFp4LinearMethod, is_fp4
 from gemmtune.kernels.engines.vllm.policy import Kind, Matchup
 from gemmtune.kernels.engines.vllm.replacement import Replacement
@@ -27,7 +28,9 @@ def replacement_for(layer: nn.Module) -> Replacement[PackedLinear] | str:
         return GemmtuneFp4LinearMethod.of(layer, method)
     if type(method).__name__ == W4A8:
         return GemmtuneLinearKernel(method, "fp8")
-    if type(method).__name__ not in METHODS or method.kernel is None:
+    if getattr(method, "kernel", None) is None:
+        return dequantised.replacement_for(layer, method)
+    if type(method).__name__ not in METHODS:
         return f"it has no kernel for {type(method).__name__}"
     return GemmtuneLinearKernel.can_implement(method.kernel.config)[1] or GemmtuneLinearKernel(method)
 

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from gemmtune.kernels.core.flags import is_set
 from gemmtune.kernels.cuda import compiler, devices
+from gemmtune.kernels.dispatch.dispatcher import set_batch_invariant
 from gemmtune.kernels.dispatch.warmup import warmup
 from gemmtune.kernels.engines.vllm import experts, linear, report
 from gemmtune.kernels.engines.vllm.policy import Deployment
@@ -40,6 +41,8 @@ def plan_for(model: nn.Module, device: torch.device) -> Plan:
 
 def take_over(plan: Plan, model_name: str, repack: Callable[[], None]) -> None:
     """`repack` is vLLM's pass over the loaded layers, which then reaches our replacements."""
+    if plan.deployment.is_batch_invariant:
+        set_batch_invariant(True)
     offered = {name: each for name, each in plan.choices.items() if not isinstance(each, str)}
     for each in offered.values():
         each.install(each)

@@ -38,8 +38,6 @@ class Deployment:
     is_forced: bool = False
 
     def why_not(self, matchup: Matchup) -> str | None:
-        if self.is_batch_invariant:
-            return "VLLM_BATCH_INVARIANT is set, and our order of sums depends on the batch"
         doubt = None if self.is_forced else self._doubt(matchup)
         return doubt and f"{doubt}; GEMMTUNE_FORCE=1 overrides this"
 
@@ -49,6 +47,8 @@ class Deployment:
         flag, backend = ("--linear-backend", self.linear_backend) if is_linear else ("--moe-backend", self.moe_backend)
         if backend != "auto":
             return f"{flag} asks for {backend}"
+        if self.is_batch_invariant:
+            return "it has not been measured ahead under VLLM_BATCH_INVARIANT"
         if self.device.arch not in AHEAD:
             return f"it has not been measured ahead on {self.device.arch}"
         if matchup not in AHEAD[self.device.arch]:

@@ -9,6 +9,8 @@ from torch import nn
 from vllm.model_executor.utils import replace_parameter
 
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.cuda.devices import describe
+from gemmtune.kernels.dispatch import dispatcher
 from gemmtune.kernels.engines.vllm.policy import Matchup
 from gemmtune.kernels.models.layer import PackedLayer
 
@@ -39,6 +41,8 @@ class Replacement(ABC, Generic[P]):
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         try:
             packed = self._pack(layer)
+            for each in packed.values():  # In the batch-invariant mode, this refuses a key that has no order.
+                dispatcher.current.order(each.key, describe(each.packed.device))
         except Exception as error:  # Whatever went wrong, vLLM's kernel can still have the layer.
             if self.packed:  # A reload, which cannot change kernels under captured graphs.
                 raise

@@ -25,9 +25,10 @@ def log(ours: Sequence[Replacement[Any]], refusals: Counter[str], deployment: De
     sources = Counter(_source(key, deployment.device) for key in keys)
     logger.log(
         level,
-        "gemmtune serves %d of %d quantised layers, in place of %s. Shapes: %s. Warm-up took %.1f s.",
+        "gemmtune serves %d of %d quantised layers%s, in place of %s. Shapes: %s. Warm-up took %.1f s.",
         len(ours),
         len(ours) + refusals.total(),
+        " batch-invariantly" * dispatcher.current.is_batch_invariant,
         " and ".join(sorted({each.matchup.rival for each in ours})),
         ", ".join(f"{count} {source}" for source, count in sorted(sources.items())),
         seconds,
@@ -43,7 +44,7 @@ def log(ours: Sequence[Replacement[Any]], refusals: Counter[str], deployment: De
 
 
 def _source(key: Key, device: Device) -> str:
-    users, shipped = dispatcher.current.tables
+    (users, shipped), key = dispatcher.current.tables, dispatcher.current.served_key(key)
     if users.entries_for(key, device):
         return f"from {os.environ.get('GEMMTUNE_TABLE') or 'the loaded table'}"
     return "from the shipped table" if shipped.entries_for(key, device) else "untuned"

@@ -1,3 +1,6 @@
+import contextlib
+from importlib import import_module
+
 import torch
 from vllm import _custom_ops as ops
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
@@ -32,6 +35,11 @@ class TorchWorker(CPUWorker):
         cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
         cpu_attn.ops.cpu_attn_reshape_and_cache = attention.write_cache
         cpu_attn.ops.cpu_attention_with_kv_cache = attention.attend
+        # VLLM_BATCH_INVARIANT replaces torch's operations with Triton kernels, and asks attention to take part.
+        cpu_attn.CPUAttentionBackend.supports_batch_invariance = staticmethod(lambda: True)
+        for folder in ("layers", "determinism"):
+            with contextlib.suppress(ImportError):
+                import_module(f"vllm.model_executor.{folder}.batch_invariant").init_batch_invariance = lambda: None
         ops.topk_softmax = topk_softmax
         FixFunctionalizationPass.__call__ = lambda self, graph: None  # It looks for C++ operations.
         linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = [TorchLinearKernel]

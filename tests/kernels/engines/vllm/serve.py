@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import vllm
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.layers.quantization import auto_awq
 
 PROMPTS = [list(range(3, 3 + length)) for length in (5, 17)]
 OPTIONS = {"skip_tokenizer_init": True, "dtype": "float16", "enforce_eager": True, "kv_cache_memory_bytes": 2**22}
@@ -33,6 +34,11 @@ def inspect(model):
         elif hasattr(layer, "expert_map") and method:
             kernels[name] = method.method_name
     return kernels
+
+
+def awq_method(config, own=auto_awq.AutoAWQMarlinLinearMethod):
+    """vLLM's choice on a GPU."""
+    return auto_awq.AutoAWQLinearMethod(config) if vllm.envs.VLLM_BATCH_INVARIANT else own(config)
 
 
 def serve(job):
@@ -60,7 +66,7 @@ if __name__ == "__main__":
     configs = (json.loads(Path(job["model"], "config.json").read_text()) for job in jobs.values())
     for name in {each["architectures"][0] for each in configs}:  # Or vLLM starts a process to inspect each.
         vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
-    outcomes = {}
+    auto_awq.AutoAWQMarlinLinearMethod, outcomes = awq_method, {}
     for name, job in jobs.items():
         lines.clear()
         with mock.patch.dict(os.environ, job["variables"]):

@@ -14,6 +14,7 @@ from gemmtune.kernels.core.table import Table
 from gemmtune.kernels.cuda.devices import describe
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.formats.int4.format import Int4Key
+from gemmtune.tuner.shapes.sources import read
 from tests.kernels.engines.vllm.checkpoints import GROUP, Checkpoint, Fp4Checkpoint, LibraryCheckpoint
 from tests.samples import entry
 from tests.vllm_environment import VERSION
@@ -75,6 +76,13 @@ if HAS_ACT_ORDER:
     JOBS["act-order, two ranks"] = Job(Checkpoint(act_order=True), (OURS, OWN, OURS, OWN), options=TWO_RANKS)
     JOBS["act-order experts"] = moe(Checkpoint(act_order=True))
     JOBS["uneven groups"] = Job(Checkpoint(act_order=True, uneven=True), (OWN,) * 4)
+# Last, since the mode stays on in the process. Later releases have a kernel object for none of these formats.
+INVARIANT = FORCED | {"VLLM_BATCH_INVARIANT": "1", "GEMMTUNE_RECORD": "invariant.csv"}
+KERNELLESS = ("GemmtuneLinearMethod",) * 4
+JOBS["awq, batch-invariant"] = Job(AWQ, KERNELLESS, INVARIANT, reload=replace(AWQ, seed=1))
+JOBS["gptq, batch-invariant"] = Job(GPTQ, (OURS,) * 4 if HAS_ACT_ORDER else KERNELLESS, INVARIANT)
+if not HAS_ACT_ORDER:
+    JOBS["compressed-tensors, batch-invariant"] = Job(COMPRESSED, KERNELLESS, INVARIANT)
 
 
 @dataclass(frozen=True)
@@ -146,6 +154,12 @@ def test_a_reason_is_logged_once(served, name, reason):
 
 def test_fp4_layers_are_said_to_run_weight_only(served):
     assert "weight-only, even where the checkpoint asks for FP4 activations" in served["modelopt, reloaded"]["log"][1]
+
+
+def test_vllms_batch_invariance_turns_ours_on(served):
+    (line,) = served["awq, batch-invariant"]["log"]
+    assert line.startswith("gemmtune serves 4 of 4 quantised layers batch-invariantly, in place of AutoAWQLinearMethod")
+    assert {each.key.batch_invariant for each in read(served.home / "invariant.csv")} == {True}
 
 
 def test_a_compiled_graph_is_reused_only_for_the_same_kernels(served):

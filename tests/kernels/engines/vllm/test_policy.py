@@ -13,6 +13,7 @@ DOUBTS = [
     (Deployment(H100), Matchup("experts", 4, "MarlinExperts"), "4-bit experts have not been measured ahead"),
     (Deployment(H100, has_nvrtc=False), MACHETE, "need NVRTC"),
     (Deployment(H100, has_cuda_graphs=False), MACHETE, "without CUDA graphs"),
+    (Deployment(H100, is_batch_invariant=True), MACHETE, "under VLLM_BATCH_INVARIANT"),
     (Deployment(H100, is_compiled=False), MACHETE, "without torch.compile"),
     (Deployment(H100), replace(MACHETE, bits=8), "8-bit linear layers have not been measured ahead"),
     (Deployment(H100, linear_backend="marlin"), MACHETE, "--linear-backend asks for marlin"),
@@ -28,7 +29,3 @@ def test_hopper_needs_no_flag(deployment):
 def test_what_may_be_slower_is_left_to_vllm_unless_forced(deployment, matchup, reason):
     assert reason in deployment.why_not(matchup)
     assert replace(deployment, is_forced=True).why_not(matchup) is None
-
-
-def test_batch_invariance_cannot_be_overridden():
-    assert "VLLM_BATCH_INVARIANT" in Deployment(H100, is_batch_invariant=True, is_forced=True).why_not(MACHETE)
