@@ -4,14 +4,16 @@ A float64 product is too slow to repeat for every candidate, so one is made for 
 draws its rows afresh from those.
 """
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from gemmtune.kernels.formats.fp8 import rows as fp8
 
+CANCELLED_COLUMNS = 16
 GUARD_VALUES = 4096
 CHUNK_VALUES = 1 << 25
 FP8_SUMS_EPS = 2**-7  # Hopper cuts each product to about 14 bits, and a group has up to 128.
@@ -43,9 +45,21 @@ class ReferenceRows:
         x = rows[:, :k].random_(-1, 3) if exact else rows[:, :k].normal_(mean=0.25)
         if exact and activations:
             x[:, 0] = 3.5  # As a row's largest value, it makes the row's scale a power of two.
+        weights = weights if exact else _cancelling(x, iter(weights))
         expected = (_expected(x, each, exact, activations) for each in weights)
         result, tolerance = map(torch.cat, zip(*expected, strict=True))
         return cls(torch.cat([rows, -rows]), k, torch.cat([result, -result], 1), tolerance.repeat(1, 2, 1), dtype)
+
+
+def _cancelling(x: torch.Tensor, weights: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Moves `x` so that its products with a few of the first weights' rows nearly cancel. Returns the weights.
+
+    Rounding to 16 bits hides a change in the order of summation, except where a result is far smaller than its terms.
+    """
+    first = next(weights)
+    few = first[0, : min(CANCELLED_COLUMNS, x.shape[1] // 16)].double().cpu()
+    x -= (x.double().cpu() @ torch.linalg.pinv(few) @ few).to(x)
+    return itertools.chain([first], weights)
 
 
 def product(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,7 @@ from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.tuner.measure.reference import CHUNK_VALUES
 from gemmtune.tuner.measure.workload import Case, Workload
 
-# Rounding to 16 bits hides another order of summation in all but a few of every thousand values.
-MIN_VALUES, MAX_CASES = 1 << 17, 64
+MIN_ROWS = 64  # at each M, since another order of summation leaves most values as they were
 
 
 class _Rows(Protocol):
@@ -27,7 +26,7 @@ class RowBits:
         self._bits: dict[int, dict[int, torch.Tensor]] = {}  # by output, and then by pick
 
     def hold_at(self, m: int, workload: Workload, dispatcher: Dispatcher) -> bool:
-        for _ in range(min(MAX_CASES, ceil_div(MIN_VALUES, m * workload.key.n))):
+        for _ in range(ceil_div(MIN_ROWS, m)):
             case = workload.case(m)
             case.served(dispatcher)(workload.weights)
             if not self.hold_in(case):

@@ -46,9 +46,7 @@ class KeyTuner:
                 self.worker.prepare(each.key, guesses, each.m)
 
     def in_order(self, key: Key, cells: Sequence[Cell], previous: Entry | None, is_new: bool = False) -> "KeyTuner":
-        """The tuner for this key. A batch-invariant one keeps the order of summation of `previous`, unless `is_new`."""
-        if not key.batch_invariant:
-            return self
+        """The tuner for a batch-invariant key. It keeps the order of summation of `previous`, unless `is_new`."""
         device, family, order = (
             self.worker.environment.device,
             self.strategy.family,

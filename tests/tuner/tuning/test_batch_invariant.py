@@ -122,6 +122,15 @@ def test_a_merge_takes_another_order_only_if_it_was_asked_for_in_place_of_this_o
     assert in_force() == {QUARTERS}
 
 
+def test_experts_keep_their_order_under_another_routing(h100):
+    Path("routing.json").write_text("[9, 1]")
+    line = f"{TUNE} --batch-invariant --m 1 --op moe --field experts=2 --field projection=down"
+    for favoured, options in ((HALVES, ""), (QUARTERS, "--field routing=routing.json")):
+        h100.times = {favoured: lambda m: 1}
+        h100.run(f"{line} {options}")
+    assert [orders.order_of(entry) for entry in store.accepted_table(Database("gemmtune.db"))] == [HALVES] * 2
+
+
 def test_pins_and_denials_keep_the_order(h100):
     tune(h100, HALVES)
     pin = functools.partial("pin 4096x512 --batch-invariant --m 1-2 --instance {} --kbatch {}".format, CLUSTER)
