@@ -22,7 +22,7 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Environment, Key, Problem
 from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.kernels.dispatch import catalog, orders
-from gemmtune.reports import outputs
+from gemmtune.reports import outputs, wording
 from gemmtune.reports.exporters import export, format_of
 from gemmtune.tuner.measure.samples import try_declarations
 from gemmtune.tuner.search.strategy import Strategy
@@ -158,6 +158,7 @@ def _account(workers: Sequence[RecordingWorker], left_out: int) -> str:
     seconds: dict[str, float] = collections.defaultdict(float)
     for stage, spent in (item for worker in workers for item in worker.seconds.items()):
         seconds[stage] += spent
-    lines = ["Time in the workers: " + ", ".join(f"{stage} {spent:.0f} s" for stage, spent in seconds.items())]
+    spent_in = ", ".join(f"{stage} {spent:.0f} s" for stage, spent in seconds.items())
+    lines = [f"Time in the workers: {spent_in or 'none'}"]
     lines += (f"Failed: {each.config} at {each.problem}: {each.failure}" for w in workers for each in w.failures)
-    return "\n".join(lines + [f"{left_out} shapes were not tuned"] * (left_out > 0))
+    return "\n".join(lines + [f"Not tuned: {wording.count(left_out, 'shape')}"] * (left_out > 0))

@@ -19,7 +19,7 @@ from tests.kernels.ops.tunable.kernels import declare
 
 pytestmark = pytest.mark.usefixtures("declarations")
 KERNEL = """
-import os, pathlib, types, torch
+import os, pathlib, time, types, torch
 from gemmtune.kernels import tunable
 from gemmtune.tuner.measure import timer
 
@@ -27,7 +27,7 @@ pathlib.Path(__file__).with_name("imported").touch()
 calls, seconds = [], []
 
 # A clock that only its own readings and the kernel advance, so that no load on the machine moves a winner.
-timer.time = types.SimpleNamespace(perf_counter=lambda: seconds.append(1e-5) or sum(seconds))
+timer.time = types.SimpleNamespace(**vars(time) | {"perf_counter": lambda: seconds.append(1e-5) or sum(seconds)})
 
 @tunable(
     space=[{"way": way, "kbatch": 2 if way == "low" else 1} for way in ("slow", "low", "tall", "wrong", "fatal")],
