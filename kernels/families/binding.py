@@ -81,6 +81,7 @@ class Binding(ABC, Generic[K]):
     several_problems = False
     accumulators = 1  # the copies of its tile of sums that the MMA holds
     registers = registers_a_tile = 0  # what a thread needs beyond dense int4's
+    headroom = 0  # further registers that it takes where a block can give them
 
     def components(self, family: str) -> Components:
         return Components(self.decoder, self.mmas[family], self.epilogue, self.visitor)

@@ -75,7 +75,7 @@ class HopperInstance(NvrtcInstance[K]):
 
     @property
     def moves_registers(self) -> bool:
-        return self.registers >= self.even_registers < self.max_registers
+        return self.registers + self.binding.headroom >= self.even_registers < self.max_registers
 
     @functools.cached_property
     def threads(self) -> int:

@@ -14,6 +14,10 @@ class Fp4Decoder : public PackedTile {
   static constexpr u32 PLACED_CODES = PAIR_SIGNS | 0x70007000 >> GAP;
   static constexpr int PARTNER = BF16 ? 1 : 2;  // Nibbles i and i ^ PARTNER do not overlap once opened.
   static constexpr u32 LOW_BYTES = 0x4140, HIGH_BYTES = 0x4342;  // each under a byte of zero
+  // The widest tiles have no registers to hold NVFP4's scales in, and time to load each as it is needed.
+  static constexpr bool HOLDS_SCALES = TILE_GROUPS < 8 || N_FRAGMENTS == 1 || BLOCK_M < 96;
+
+  u32 own_scales;
 
  protected:
   u32 words[MMAS], scales[TILE_GROUPS / 2];
@@ -21,12 +25,12 @@ class Fp4Decoder : public PackedTile {
  public:
   DEVICE void load(u32 tile, int quarter) {
     const int thread = quarter * 32 + lane_id();
-    const u32 own_scales = tile + CODE_BYTES + thread / 4 * sizeof scales;
+    own_scales = tile + CODE_BYTES + thread / 4 * sizeof scales;
     load_shared_words(tile + thread * 16, words);
     load_shared_words(tile + CODE_BYTES / 2 + thread * 16, words + 4);
-    if constexpr (sizeof scales == 16) {
+    if constexpr (HOLDS_SCALES && sizeof scales == 16) {
       load_shared_words(own_scales, scales);
-    } else {
+    } else if constexpr (HOLDS_SCALES) {
       UNROLL for (int i = 0; i < TILE_GROUPS / 2; i++) scales[i] = load_shared_u32(own_scales + i * 4);
     }
   }
@@ -34,7 +38,8 @@ class Fp4Decoder : public PackedTile {
   // The first operand of MMA number `mma`. Partners share their select, so placing eight codes takes ten instructions.
   DEVICE void decode(int mma, u32 (&a)[4]) const {
     const int group = mma * TILE_GROUPS / MMAS;
-    const u32 scale = Scale::widen(__byte_perm(scales[group / 2], 0, group % 2 ? HIGH_BYTES : LOW_BYTES));
+    const u32 bytes = HOLDS_SCALES ? scales[group / 2] : load_shared_u16(own_scales + group * 2);
+    const u32 scale = Scale::widen(__byte_perm(bytes, 0, HOLDS_SCALES && group % 2 ? HIGH_BYTES : LOW_BYTES));
     const u32 signs = words[mma], magnitudes = rotate_left(signs, 32 - GAP);
     UNROLL for (int i = 0; i < 4; i++) {
       const u32 opened = select_bits(sign_bits(i) | sign_bits(i ^ PARTNER), signs, magnitudes);

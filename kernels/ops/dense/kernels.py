@@ -66,6 +66,7 @@ class DenseBinding(Binding[DenseKey]):
 
     def __init__(self, format: WeightFormat) -> None:
         self.decoder, self.registers_a_tile = format.decoder, format.decoder_registers
+        self.headroom = 8 * format.has_row_scales  # Found by compiling every instance.
 
     def tile(self, key: DenseKey) -> WeightTile:
         return WeightTile.packed(key)
