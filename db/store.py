@@ -47,6 +47,11 @@ def accepted_table(database: Database, shape: tuple[int, int] | None = None) -> 
         return Table(rows.entries(connection, in_force).values())
 
 
+def serving(database: Database, key: Key, device: Device) -> Entry | None:
+    """The entry in force that serves this key's calls. It may be a like device's, or tuned under another routing."""
+    return next(iter(accepted_table(database, (key.n, key.k)).entries_for(key.as_called, device)), None)
+
+
 def table_after(database: Database, run: str) -> Table:
     """The rows that were in force when a run ended, with those that it held back in their places."""
     with database.reading() as connection:

@@ -46,6 +46,7 @@ def run(
 
     op = operation(op, kernel)
     (key,) = keys_for([(n, k)], None, op, options.key_fields(dtype, group_size, zero_points, fields, op))
+    key = dispatcher.current.served_key(key)
     problem, device = Problem(key, m), devices.find_device(device_name)
     if listing:
         _list(trial.reasons(key, devices.describe(device)), as_json)

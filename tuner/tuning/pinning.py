@@ -41,13 +41,15 @@ def pin(db: Location, selectors: Selectors, span: str, config: Config, reason: s
         worker = RecordingWorker(supervisor, run, retry_failed=True)
         if denial := store.rules(run.database).on(key, environment.device).denial(config):
             raise InputError(f"{denial} bars this instance; lift it with `gemmtune rules --remove {denial.id}`")
-        default = Entry(environment, key, ranges.default_rows(key, environment.device, Dispatcher(Table())))
+        device, chosen = environment.device, store.basis(run.database, environment, key).entry
+        settled = chosen or store.serving(run.database, key, device)
+        order = Dispatcher(Table([settled] if settled else [])).order(key.as_called, device)
+        if why := orders.why_not(config, key, device, order):
+            raise InputError(f"{config} would change the results of {key}: {why}; pin a config of that order")
+        default = Entry(environment, key, ranges.default_rows(key, device, Dispatcher(Table()), order))
         try:
-            chosen = store.basis(run.database, environment, key).entry or default
-            if why := orders.why_not(config, key, environment.device, orders.order_of(chosen)):
-                raise InputError(f"{config} would change the results of {key}: {why}; pin a config of that order")
-            rule = Pin(key.op, key.identity, environment, _timed(row, chosen, worker), reason=reason)
-            _verify(rule, chosen if key.batch_invariant else default, worker)
+            rule = Pin(key.op, key.identity, environment, _timed(row, chosen or default, worker), reason=reason)
+            _verify(rule, default, worker)
         except TuningError as error:
             raise TuningError(f"nothing is pinned: {error}") from None
         finally:
@@ -103,8 +105,8 @@ def _timed(row: Row, chosen: Entry, worker: Worker) -> Row:
     return replace(row, timing=Timing(top, *(round(us, 2) for us in times)))
 
 
-def _verify(rule: Pin, beneath: Entry, worker: Worker) -> None:
+def _verify(rule: Pin, default: Entry, worker: Worker) -> None:
     """Where a pin alters a batch-invariant key's bits, the fault may show in the row after it."""
-    for verdict in worker.verify(rule.over(beneath)):
-        if verdict.fault and (rule.row.covers(verdict.row.m_min) or beneath.key.batch_invariant):
+    for verdict in worker.verify(rule.over(default)):
+        if verdict.fault and (rule.row.covers(verdict.row.m_min) or default.key.batch_invariant):
             raise TuningError(f"{verdict.key} {verdict.row}: {verdict.fault}")

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 
 from gemmtune.db import store
-from gemmtune.db.connection import Database
 from gemmtune.db.run import Run
 from gemmtune.db.selectors import Place, describe
 from gemmtune.kernels.core.errors import TuningError
@@ -131,7 +130,7 @@ class TuningRun:
             try:
                 if key.batch_invariant:
                     place = key, environment.device
-                    settled = basis.entry or _serving(database, place)
+                    settled = basis.entry or store.serving(database, *place)
                     tuner = tuner.in_order(key, task.cells, settled, is_new=place in self.new_orders)
                 entry = tuner.tune(key, task.ms, basis.entry, seconds - (time.monotonic() - start), report)
                 is_gated = self.accepts and basis.entry and _is_stale(basis.entry, environment)
@@ -162,12 +161,6 @@ class TuningRun:
                 for supervisor in self._supervisors:
                     supervisor.close()
                 raise
-
-
-def _serving(database: Database, place: Place) -> Entry | None:
-    """The entry that serves this key's calls, though it may have been tuned under another routing."""
-    key, device = place
-    return next(iter(store.accepted_table(database, (key.n, key.k)).entries_for(key.as_called, device)), None)
 
 
 def _is_stale(entry: Entry, now: Environment) -> bool:

@@ -1,5 +1,6 @@
 """The batch-invariant mode: what the dispatcher offers, and the bits that result."""
 
+import functools
 import warnings
 from dataclasses import replace
 
@@ -159,7 +160,8 @@ def test_on_the_cpu_the_mode_takes_its_own_rows_and_never_the_ordinary_ones(load
 @pytest.mark.parametrize("multiply", [dense_gemm, stacked])
 @pytest.mark.parametrize("op", ["int4", "int8", "mxfp4", "nvfp4"])
 def test_on_the_cpu_the_fallback_keeps_the_bits_for_any_number_of_threads(op, multiply, monkeypatch):
-    def in_threads(x, w, bias, threads=torch.get_num_threads()):  # noqa: B008
+    def in_threads(x, w, bias):
+        threads = torch.get_num_threads()
         torch.set_num_threads(1 + len(x) % 3)
         try:
             return multiply(x, w, bias)
@@ -168,6 +170,14 @@ def test_on_the_cpu_the_fallback_keeps_the_bits_for_any_number_of_threads(op, mu
 
     monkeypatch.setenv("GEMMTUNE_BATCH_INVARIANT", "1")
     assert has_equal_bits(in_threads, make_key(op, {"n": 201, "k": 1152}), CPU, (1, 2, 3, 5, 16, 33, 64, 65, 600))
+
+
+@pytest.mark.gpu
+def test_on_hopper_fp8_activations_keep_the_bits():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    set_batch_invariant(True)
+    assert has_equal_bits(functools.partial(dense_gemm, activations="fp8"), SMALL, "cuda:0", (1, 2, 33, 600))
 
 
 def test_fused_moe_gives_a_token_the_same_bits_in_any_batch(device):

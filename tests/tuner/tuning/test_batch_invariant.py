@@ -17,7 +17,7 @@ from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.tuner.selection.order_choice import CONFIGS, ORDERS, weighted_ms
 from gemmtune.tuner.shapes.plan import Cell
 from gemmtune.tuner.tuning.progress import Progress
-from tests.samples import H100
+from tests.samples import H100, H200
 from tests.tuner.machine import Killed
 
 KEY = Int4Key(4096, 512, batch_invariant=True)
@@ -144,6 +144,14 @@ def test_pins_and_denials_keep_the_order(h100):
     tune(h100, QUARTERS, options="--new-order")
     assert in_force() == {QUARTERS}
     assert h100.json("explain 1 4096 512")["displaced"] is None
+
+
+def test_a_like_device_takes_over_the_order(h100):
+    tune(h100, QUARTERS, "1")
+    h100.device = H200
+    h100.run(f"pin 4096x512 --batch-invariant --device H200 --m 1 --instance {CLUSTER} --kbatch 4")
+    assert [orders.order_of(entry) for entry in store.accepted_table(Database("gemmtune.db"))] == [QUARTERS] * 2
+    assert best_config(1, 4096, 512, device="H200").config == Config(CLUSTER, 4)
 
 
 def test_an_order_that_cannot_be_kept_is_an_error(h100):
