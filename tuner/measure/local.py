@@ -123,7 +123,8 @@ class LocalWorker:
         self, problem: Problem[Key], configs: Sequence[Config], stage: Stage
     ) -> tuple[list[Measurement], list[Batch]]:
         """Each config's check, and a batch to time for each that passed."""
-        self.prepare(problem.key, configs, problem.m)
+        # One config alone may be suspected of a crash, and must run just as it is served.
+        self.prepare(problem.key, configs, problem.m if len(configs) > 1 else None)
         operands, checks = self._load(problem.key), []
         for config in configs:
             if stage == "screen" or (problem.m, config) not in operands.checks:

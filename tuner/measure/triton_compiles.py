@@ -35,10 +35,6 @@ class TritonCompiles:
         self._users: set[str] = set()  # the operations that have shown a Triton kernel
 
     @property
-    def has_started(self) -> bool:
-        return bool(self._jobs)
-
-    @property
     def seconds(self) -> float:
         """That the finished compiles took, added up."""
         return sum(job.result() for job in self._jobs.values() if job.done() and not job.exception())

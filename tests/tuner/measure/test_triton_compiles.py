@@ -36,7 +36,9 @@ def test_a_call_finds_its_kernels_in_tritons_cache(declarations, monkeypatch, tm
     problem = Problem(make_key("split_k", {"n": 64, "k": 64}), 3)
     variants = [CONFIG, CONFIG | {"kbatch": 2, "num_warps": 8}]
 
-    workloads.workload(problem.key, torch.device("cpu"), False).compile_ahead(3, list(map(config_of, variants)))
+    workload = workloads.workload(problem.key, torch.device("cpu"), False)
+    for params in variants:  # One by one, as a search of a few trials asks.
+        workload.compile_ahead(3, [config_of(params)])
     for params in variants:
         compiles.wait(problem, config_of(params))
 

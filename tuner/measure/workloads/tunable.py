@@ -53,8 +53,7 @@ class TunableWorkload(Workload):
         return Case([returned], direct, served, self._declared.deterministic)
 
     def compile_ahead(self, m: int, configs: Sequence[Config]) -> None:
-        """One config alone in a fresh worker may be suspected of a crash, and must run just as it is served."""
-        if self._declared.compile or (len(configs) == 1 and not COMPILES.has_started):
+        if self._declared.compile:
             return
         for config in configs:
             if COMPILES.is_wanted(Problem(self.key, m), config):
