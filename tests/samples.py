@@ -40,12 +40,17 @@ def entry(key=KEY, device=H100, small=SMALL, large=LARGE):
     return Entry(environment(device), key, rows)
 
 
-def assert_product(y, x, values, bias=None, eps=None):
-    """Every element of y lies within rounding of the float64 product."""
+def product_and_bound(x, values, bias, dtype, eps=None):
     x, values = x.double(), values.double()
     expected = x @ values.T + (0 if bias is None else bias.double())
+    walk = (x.square() @ values.square().T).sqrt()
+    return expected, (eps or torch.finfo(dtype).eps) * (expected.abs() + 4 * walk) + 1e-7
+
+
+def assert_product(y, x, values, bias=None, eps=None):
+    """Every element of y lies within rounding of the float64 product."""
+    expected, bound = product_and_bound(x, values, bias, y.dtype, eps)
     assert y.shape == expected.shape
-    bound = (eps or torch.finfo(y.dtype).eps) * (expected.abs() + 4 * (x.square() @ values.square().T).sqrt()) + 1e-7
     assert ((y.double() - expected).abs() <= bound).all()
 
 

@@ -79,6 +79,7 @@ class Binding(ABC, Generic[K]):
         "hopper": included("HalfWgmma", "half_wgmma.cuh"),
     }
     several_problems = False
+    gathers = False  # whether its activations are gathered_rows.cuh's
     accumulators = 1  # the copies of its tile of sums that the MMA holds
     registers = registers_a_tile = 0  # what a thread needs beyond dense int4's
     headroom = 0  # further registers that it takes where a block can give them

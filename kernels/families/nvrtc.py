@@ -79,6 +79,8 @@ class NvrtcInstance(TiledInstance[K]):
             "STAGES": self.stages,
             "THREADS": self.threads,
             "SEVERAL_PROBLEMS": int(self.binding.several_problems),
+            "GATHERS": int(self.binding.gathers),
+            "PAIRED_TILES": 0,
             "VISITOR_BYTES": self.binding.visitor_bytes(key),
             **self.binding.constants(key),
         }

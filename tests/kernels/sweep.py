@@ -5,6 +5,7 @@ Also a script, for memory checkers.
 
 import random
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -18,12 +19,16 @@ from gemmtune.kernels.core.problem import DTYPES
 from gemmtune.kernels.core.weight_format import GROUP_SIZES
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.dispatch.call import call
 from gemmtune.kernels.formats.fp8 import rows as fp8
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 from gemmtune.kernels.ops.dense.gemm import dense_gemm
+from gemmtune.kernels.ops.moe.projection import PROJECTION, Role, project
+from gemmtune.kernels.ops.moe.routes import route
 from gemmtune.tuner.measure.reference import FP8_SUMS_EPS
-from tests.samples import GEMMS, assert_product, random_weights
+from gemmtune.tuner.measure.workloads.moe import gated_and_bound
+from tests.samples import GEMMS, assert_product, product_and_bound, random_weights
 
 WIDEST = {
     "int4": {"group_size": 32, "zero_points": True},
@@ -37,6 +42,14 @@ WIDEST = {
     "grouped-mxfp4": {"weights": "mxfp4", "experts": 70},
     "grouped-nvfp4": {"weights": "nvfp4", "experts": 70},
     "grouped-plain": {"bits": 16, "experts": 70},
+    "moe": {"group_size": 32, "zero_points": True, "experts": 70},
+    "moe-interleaved": {"group_size": 32, "zero_points": True, "experts": 70, "interleaved": True},
+    "moe-down": {"group_size": 32, "zero_points": True, "experts": 70, "projection": "down"},
+    "moe-int8": {"group_size": 32, "bits": 8, "experts": 70},
+    "moe-nvfp4": {"weights": "nvfp4", "experts": 70},
+    "moe-mxfp4-fp8": {"weights": "mxfp4", "experts": 70, "activations": "fp8"},
+    "moe-down-fp8": {"group_size": 32, "experts": 70, "projection": "down", "activations": "fp8"},
+    "moe-plain": {"bits": 16, "experts": 70},
     "batched": {},
     "int4x4": {},
 }
@@ -44,7 +57,7 @@ OPS = tuple(WIDEST)
 
 
 def widest_key(op):
-    return KEY_TYPES[op.partition("-")[0]](64, 128, **WIDEST[op])
+    return KEY_TYPES[op.partition("-")[0]](128, 128, **WIDEST[op])
 
 
 def instances_of(op, family, device):
@@ -59,7 +72,7 @@ def draw(op, instance, seed, size=3):
     weights = WIDEST[op].get("weights", "")
     group = widest_key(op).group_size if "fp4" in op else group
     block_m, block_n, block_k = (instance.params.get(f"block_{side}", 64) for side in "mnk")
-    unit = 1 if op in ("grouped-plain", "batched") else 2 if op == "int4x4" else abs(group)
+    unit = 1 if op in ("grouped-plain", "moe-plain", "batched") else 2 if op == "int4x4" else abs(group)
 
     def shape():
         k = chance.randint(1, size * 8 * block_k // unit) * unit
@@ -72,6 +85,17 @@ def draw(op, instance, seed, size=3):
             key = GroupedKey(*largest_sizes(shapes), *fields, groups=format_groups(shapes), weights=weights)
         else:
             key = GroupedKey(*shapes[0], *fields, experts=chance.choice([1, 3, 8, 30, 31, 70]), weights=weights)
+    elif op.startswith("moe"):
+        (n, k), widest = shape(), widest_key(op)
+        n += -n % (1 if widest.activation == "none" else 2 if widest.interleaved else 128)
+        layer = {
+            "experts": chance.choice([1, 3, 31]),
+            "top_k": chance.randint(1, 3),
+            "zero_points": zero_points and widest.zero_points,
+        }
+        if widest.activation != "none":
+            layer["activation"] = chance.choice(["silu", "swigluoai"])
+        key = replace(widest, n=n, k=k, dtype=dtype, group_size=group, **layer)
     elif op == "batched":
         key = BatchedKey(*shape(), dtype, chance.randint(1, 4), bool(seed & 1), bool(seed & 2))
     elif op == "int4x4":
@@ -166,6 +190,30 @@ def check_stacked(key, m, config, make):
     assert torch.equal(grouped_gemm(x, w, counts, bias=bias, residual=residual, config=config), y)
 
 
+def check_routed(key, m, config, make):
+    """Most picks go to one expert, which so fills whole blocks. Some are no expert's."""
+    (w, values), rows = grouped_weights(key, make, key.experts, key.n, key.k), m * key.top_k
+    busy = make.chance.choices(range(key.experts), k=3)
+    ids = torch.tensor(make.chance.choices([*busy, -1], [6, 1, 1, 1], k=rows), device=make.device).view(m, -1)
+    routes, is_up = route(ids, torch.rand(ids.shape, device=make.device), None, key.experts), key.projection == "up"
+    x, bias = make.values(m if is_up else rows, key.k), make.maybe(key.experts, key.n)
+    role, out = Role(*(getattr(key, name) for name in Role._fields)), make.out(rows, key.out_features)
+    x.mul_(0.25)  # or the activation could overflow
+    form = key.dense() if key.format else None, role
+    (y,) = call(PROJECTION, (x, w.data, bias, *routes), form, config, (out,))
+    assert torch.equal(project(x, w, bias, routes, role, config), y)
+    experts, inputs = ids.flatten()[routes.slots], fp8.rounded(x) if key.activations else x
+    inputs, y = (inputs[routes.tokens], y) if is_up else (inputs, y[routes.slots])
+    assert not y[experts < 0].any()
+    for e in set(busy):
+        own, eps = experts == e, FP8_SUMS_EPS if key.activations else None
+        expected, bound = product_and_bound(inputs[own], values[e], None if bias is None else bias[e], y.dtype, eps)
+        if key.activation != "none":
+            expected, bound = gated_and_bound(expected, bound, key, y.dtype)
+        factors = 1 if is_up else routes.weights[own, None]
+        assert ((y[own] - expected * factors).abs() <= bound * factors + 1e-7).all()
+
+
 def check_batched(key, m, config, make):
     def stack(rows, columns, is_transposed):
         step = make.chance.choice([0, 1, 2])
@@ -191,7 +239,9 @@ def check(key, m, config, device):
     if key.op == "grouped":
         (check_listed if key.groups else check_stacked)(key, m, config, make)
     else:
-        {"batched": check_batched, "int4x4": check_int4x4}.get(key.op, check_packed)(key, m, config, make)
+        {"moe": check_routed, "batched": check_batched, "int4x4": check_int4x4}.get(key.op, check_packed)(
+            key, m, config, make
+        )
     make.assert_nothing_else_was_written()
 
 

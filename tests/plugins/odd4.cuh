@@ -6,8 +6,7 @@ class Odd4Decoder : public PackedTile {
   u32 words[8], scales;
 
  public:
-  DEVICE void load(u32 tile, int quarter) {
-    const int thread = quarter * 32 + lane_id();
+  DEVICE void load(u32 tile, int thread) {
     UNROLL for (int i = 0; i < 2; i++) load_shared_words(tile + i * CODE_BYTES / 2 + thread * 16, words + i * 4);
     scales = load_shared_u32(tile + CODE_BYTES + thread / 4 * 4);
   }

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Self
 
 from gemmtune.kernels.core.buckets import MAX_TOKENS, buckets_to
 from gemmtune.kernels.core.errors import InputError
@@ -51,7 +52,7 @@ class GroupedKey(Key):
             )
 
     @classmethod
-    def of(cls, key: DenseKey, experts: int) -> "GroupedKey":
+    def of(cls, key: DenseKey, experts: int) -> Self:
         """A stack of such weights."""
         return cls(key.n, key.k, key.dtype, key.group_size, key.zero_points, experts=experts, weights=key.op)
 

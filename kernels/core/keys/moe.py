@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from gemmtune.kernels.core.buckets import M_BUCKETS
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys import routing
-from gemmtune.kernels.core.keys.dense import TILE_N
+from gemmtune.kernels.core.keys.dense import TILE_N, check_activations
 from gemmtune.kernels.core.keys.grouped import GroupedKey
 
 MAX_TOP_K, MAX_ROUTER_EXPERTS = 32, 4096
@@ -27,6 +27,7 @@ class MoeKey(GroupedKey):
     top_k: int = 1
     projection: str = "up"
     activation: str = "silu"
+    activations: str = field(default="", kw_only=True)  # "fp8" if each row is first quantised
     interleaved: bool = field(default=False, kw_only=True)  # Gate and up alternate, in place of gate first.
     all_experts: int = field(default=0, kw_only=True)  # that the router picks from, if other ranks hold some
     routing: str = field(default="", kw_only=True)  # a recorded routing.Profile to tune under; no call has one
@@ -39,6 +40,7 @@ class MoeKey(GroupedKey):
             raise InputError(f"the routing was recorded for {recorded} experts on a rank, not {self.experts}")
         self._settle(experts=recorded)
         super().__post_init__()
+        check_activations(self.activations, self.format or "16-bit", self.dense().format if self.format else None)
         if not 1 <= self.top_k <= MAX_TOP_K:
             raise InputError(f"top_k must be from 1 to {MAX_TOP_K}, not {self.top_k}")
         if self.projection not in ("up", "down"):

@@ -4,6 +4,7 @@
 // by its weights' scale and added to the total in fp32, which keeps the error from growing with K.
 #pragma once
 #include "fragment.cuh"
+#include "gathered_rows.cuh"
 #include "sm90.cuh"
 
 // A token's scale, in rows that formats/fp8/rows.py has laid out.
@@ -19,6 +20,10 @@ struct Fp8Rows : TensorMap {
   DEVICE float scale(int row) const { return token_scale(rows, row_bytes, min(row, count - 1)); }
 };
 
+struct GatheredFp8Rows : GatheredRows {
+  DEVICE float scale(int row) const { return token_scale(values, stride, __ldg(rows + min(row, count - 1))); }
+};
+
 // The decoder gives unscaled weights, and a `scale(mma, column)` that holds for GROUP_K values of K.
 template <typename Decoder>
 class Fp8Wgmma {
@@ -29,6 +34,7 @@ class Fp8Wgmma {
 
  public:
   using Activations = Fp8Rows;
+  using Gathered = GatheredFp8Rows;
   using Sum = float;
   using Fragment = float4;
   static constexpr int K = 32, BATCH = GROUP_MMAS > 1 ? 2 : 1;

@@ -1,5 +1,6 @@
 // One warpgroup's chain of MMAs on 16-bit floats, with their second operand in shared memory.
 #pragma once
+#include "gathered_rows.cuh"
 #include "sm90.cuh"
 
 class HalfWgmma {
@@ -7,6 +8,7 @@ class HalfWgmma {
 
  public:
   using Activations = TensorMap;
+  using Gathered = GatheredRows;
   using Sum = float;
   using Fragment = float4;
   static constexpr int K = 16;     // the values that fill the 32 bytes which any MMA takes of each row

@@ -48,6 +48,14 @@ DEVICE void store_shared(u32 address, float4 v) {
                : "memory");
 }
 
+// Around a plain store the compiler may branch, which keeps the work before it from overlapping with the next's.
+DEVICE void store_if(bool wanted, u16* to, u16 v) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2;}" ::"r"((u32)wanted), "l"(to), "h"(v));
+}
+DEVICE void store_if(bool wanted, u32* to, u32 v) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"((u32)wanted), "l"(to), "r"(v));
+}
+
 // (bits & mask) | fill in one instruction.
 DEVICE u32 mask_and_fill(u32 bits, u32 mask, u32 fill) {
   u32 v;

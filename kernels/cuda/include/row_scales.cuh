@@ -2,6 +2,7 @@
 // neither a reduction nor an epilogue need know of it.
 #pragma once
 #include "accumulator.cuh"
+#include "tile_pairs.cuh"
 #include "work_tile.cuh"
 
 #if ROW_SCALES
@@ -12,7 +13,8 @@ class RowScales {
   // Divides what the sums start from. A work tile without steps may have no weights to read.
   DEVICE RowScales(Accumulator& sums, const Decoder::Weights& w, const WorkTile& work, int column) {
     UNROLL for (int n = 0; n < N_FRAGMENTS; n++) {
-      const float* own = w.row_scales(column / 64 + n) + column % 64 + lane_id() / 4 * 2;
+      const WeightShare share((u32)column / 64 + n, (u32)column % 64 / 16);
+      const float* own = w.row_scales(share.n_tile) + share.thread / 4 * 2;
       UNROLL for (int i = 0; i < 2; i++) values[n][i] = work.last > work.first ? __ldg(own + i) : 1;
       UNROLL for (int i = 0; i < M_FRAGMENTS * 4; i++) sums.values[n][i] *= reciprocal(values[n][i / 2 % 2]);
     }

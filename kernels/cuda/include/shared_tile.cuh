@@ -43,7 +43,6 @@ struct SharedTile {
       load_matrices(own + line * CHUNKS * CHUNK_BYTES, v);
   }
 
- private:
   // The swizzle spreads the eight lines of an ldmatrix over all the banks, and repeats every eight lines.
   DEVICE u32 at(u32 line, u32 chunk) const {
     const u32 swizzle = CHUNKS >= 8 ? line % 8 : line % 8 * CHUNKS / 8;

@@ -31,6 +31,10 @@ struct Barrier {
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  // Arrives, as one of the barrier's count, once this thread's cp.asyncs so far have landed.
+  DEVICE void arrive_when_copied() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   DEVICE void wait(u32 parity) const {
     asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
                  :
@@ -109,6 +113,8 @@ DEVICE u64 swizzled_operand(u32 address) {
   constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = (1024ull / 16) << 32, ADDRESS_BITS = 0x3ffff;
   return SWIZZLE_128 | EIGHT_ROWS_APART | (address & ADDRESS_BITS) / 16;
 }
+// wgmma reads shared memory through the async proxy. Unlike TMA, cp.async writes it through the generic one.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>

@@ -55,8 +55,8 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
         self._layer, self.own = layer, layer.quant_method
         kind: Kind = "experts" if layer.expert_map is None else "parallel experts"
         self.matchup = Matchup(kind, 4, (getattr(self.own, "experts_cls", None) or type(self.own)).__name__)
-        self._is_fp4 = type(self).__name__ in FP4_METHODS
-        if self._is_fp4 and type(self).__name__ != GPT_OSS:
+        self._is_fp4 = type(self.own).__name__ in FP4_METHODS
+        if self._is_fp4 and type(self.own).__name__ != GPT_OSS:
             self.note = "gemmtune runs FP4 experts weight-only, even where the checkpoint asks for FP4 activations."
 
     def install(self, chosen: object) -> None:

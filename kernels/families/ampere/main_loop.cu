@@ -5,16 +5,23 @@
 //
 // The operation names four types in components.cuh: Decoder, Mma, Epilogue and ProblemVisitor.
 #include "components.cuh"
+#include "gathered_rows.cuh"
 #include "row_scales.cuh"
 #include "shared_tile.cuh"
 #include "stream_k.cuh"
+#include "tile_pairs.cuh"
 
 constexpr int TILE_N = Decoder::TILE_N, TILE_BYTES = Decoder::TILE_BYTES, N_TILES = BLOCK_N / TILE_N;
 constexpr int TILE_MMAS = Decoder::TILE_K / Mma::K;
 constexpr int TOKEN_HALVES = TILE_MMAS * 16;  // Activations of any type are moved as if they held 16-bit values.
 
+#if GATHERS
+using Activations = GatheredRows;
+#else
+using Activations = Matrix;
+#endif
 using Weights = Decoder::Weights;
-using Arguments = ProblemVisitor<Matrix, Weights, Epilogue, StreamKScheduler>;
+using Arguments = ProblemVisitor<Activations, Weights, Epilogue, StreamKScheduler>;
 using Tokens = SharedTile<BLOCK_M, TOKEN_HALVES, TRANSPOSED_X>;
 
 constexpr int STAGE_BYTES = Tokens::BYTES + N_TILES * TILE_BYTES;
@@ -38,14 +45,23 @@ DEVICE void copy_tile(u32 target, const char* packed) {
   }
 }
 
-DEVICE void load(const Matrix& x, const Weights& w, const WorkTile& work, int step, Stage stage) {
+DEVICE void load(const Activations& x, const Weights& w, const Epilogue& out, const WorkTile& work, int step,
+                 Stage stage) {
   UNROLL for (int n = 0; n < N_TILES; n++) copy_tile(stage.weights(n), w.tile(work.column / TILE_N + n, step));
+#if GATHERS
+  const auto place = [&](u32 line, int segment, u32 chunk) { return stage.tokens().at(line, segment * 8 + chunk); };
+  x.copy<TOKEN_HALVES / 64, THREADS>(work.token, out.m, step * TOKEN_HALVES * 2, threadIdx.x, place);
+#else
   stage.tokens().fill(x, work.token, step * TOKEN_HALVES);
+#endif
 }
 
 DEVICE void multiply(Accumulator& sums, Stage stage, int warp) {
   Decoder decoders[N_FRAGMENTS];
-  UNROLL for (int s = 0; s < N_FRAGMENTS; s++) decoders[s].load(stage.weights(warp / 4 * N_FRAGMENTS + s), warp % 4);
+  UNROLL for (int s = 0; s < N_FRAGMENTS; s++) {
+    const WeightShare share(warp / 4 * N_FRAGMENTS + s, warp % 4);
+    decoders[s].load(stage.weights(share.n_tile), share.thread);
+  }
 
   UNROLL for (int mma = 0; mma < TILE_MMAS; mma += 2) {  // One ldmatrix feeds two MMAs.
     u32 a[2][N_FRAGMENTS][4];
@@ -68,10 +84,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
   const u32 storage = shared_address(memory) + STAGES * STAGE_BYTES;
   args.prepare(storage);
 
-  args.for_each(storage, [&](const WorkTile& work, const Matrix& x, const Weights& w, const Epilogue& out) {
+  args.for_each(storage, [&](const WorkTile& work, const Activations& x, const Weights& w, const Epilogue& out) {
     Stage filling = {shared_address(memory), 0}, reading = filling;
     const auto fill = [&](int step) {
-      if (step < work.last) load(x, w, work, step, filling);
+      if (step < work.last) load(x, w, out, work, step, filling);
       commit_copies();
       filling.advance();
     };

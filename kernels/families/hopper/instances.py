@@ -17,6 +17,7 @@ from gemmtune.kernels.families.nvrtc import NvrtcInstance, cached_occupancy
 
 MAX_CLUSTER = 8
 PRODUCER_REGISTERS = 32
+MAX_ROWS_A_WARP = 32  # that one warp gathers alone
 _CLUSTER_SIZES = (1, 2, 3, 4, 5, 6, MAX_CLUSTER)
 
 
@@ -79,8 +80,9 @@ class HopperInstance(NvrtcInstance[K]):
 
     @functools.cached_property
     def threads(self) -> int:
+        gather_warps = (1 if self.block_m <= MAX_ROWS_A_WARP else 3) * self.binding.gathers
         # Only a whole warpgroup can give up registers.
-        return self.consumers * 128 + (128 if self.moves_registers else 32)
+        return self.consumers * 128 + (128 if self.moves_registers else 32 + gather_warps * 32)
 
     def shared_bytes(self, key: K) -> int:
         # The buffer of cluster_k.cuh reuses the stages. Dealing out its units rounds up by at most one for each part.

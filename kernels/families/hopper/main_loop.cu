@@ -3,6 +3,7 @@
 // The operands are swapped: weights are dequantised straight into wgmma's register operand, and tokens are its N,
 // so a few tokens waste little. One producer thread fills the pipeline's stages by TMA. The consumers form K_SLICES
 // slices that take turns at the stages; each warpgroup multiplies N_FRAGMENTS weight tiles by all BLOCK_M tokens.
+// Where rows are gathered, the warps after the producer's copy the activations in its place.
 //
 // The operation names four types in components.cuh: Decoder, Mma, Epilogue and ProblemVisitor.
 #include "cluster_k.cuh"
@@ -10,17 +11,23 @@
 #include "row_scales.cuh"
 #include "serial_k.cuh"
 #include "stream_k.cuh"
+#include "tile_pairs.cuh"
 
 constexpr int TILE_N = Decoder::TILE_N, TILE_K = Decoder::TILE_K, TILE_BYTES = Decoder::TILE_BYTES;
 constexpr int TILE_MMAS = TILE_K / Mma::K;
 constexpr int N_TILES = BLOCK_N / TILE_N, K_TILES = BLOCK_K / TILE_K;  // in a stage
 constexpr int SLICE_WARPS = N_TILES / N_FRAGMENTS * 4, CONSUMER_WARPS = K_SLICES * SLICE_WARPS;
+constexpr int GATHER_THREADS = GATHERS ? THREADS - (CONSUMER_WARPS + 1) * 32 : 0;
 constexpr int BATCH = Mma::BATCH;
 // One TMA copy of activations brings 128 bytes of each token, as if they held 16-bit values.
 constexpr int BOX_MMAS = 4, BOX_HALVES = 64, BOX_BYTES = BLOCK_M * 128, BOXES = K_TILES * TILE_MMAS / BOX_MMAS;
 constexpr int X_STAGE_BYTES = BOXES * BOX_BYTES, W_STAGE_BYTES = N_TILES * K_TILES * TILE_BYTES;
 
+#if GATHERS
+using Activations = Mma::Gathered;
+#else
 using Activations = Mma::Activations;
+#endif
 using Weights = Decoder::Weights;
 #if SERIAL
 using Arguments = ProblemVisitor<Activations, Weights, Epilogue, SerialScheduler>;
@@ -54,24 +61,46 @@ struct Pipeline {
 
 DEVICE void produce(const Arguments& args, Pipeline pipeline) {
   const u64 policy = cache_policy(args.reads_weights_once());
-  args.for_each(pipeline.storage(), [&](const WorkTile& work, const TensorMap& x, const Weights& w, const Epilogue&) {
+  args.for_each(pipeline.storage(), [&](const WorkTile& work, const Activations& x, const Weights& w, const Epilogue&) {
 #pragma unroll 1
     for (int step = work.first; step < work.last; step++, pipeline.advance(1)) {
       pipeline.emptied().wait(pipeline.parity ^ 1);
-      pipeline.filled().arrive_expecting(X_STAGE_BYTES + W_STAGE_BYTES);
+      pipeline.filled().arrive_expecting((GATHERS ? 0 : X_STAGE_BYTES) + W_STAGE_BYTES);
       UNROLL for (int n = 0; n < N_TILES; n++) {
         UNROLL for (int k = 0; k < K_TILES; k++) {
           const char* tile = w.tile(work.column / TILE_N + n, step * K_TILES + k);
           copy_bulk(pipeline.weights(n, k), tile, TILE_BYTES, pipeline.filled(), policy);
         }
       }
+#if !GATHERS
       UNROLL for (int box = 0; box < BOXES; box++) {
         const int k = step * (BOXES * BOX_HALVES) + box * BOX_HALVES;
         copy_box(pipeline.activations() + box * BOX_BYTES, x, k, work.token, pipeline.filled());
       }
+#endif
     }
   });
 }
+
+#if GATHERS
+// Lays the rows out as TMA would, and never waits for them.
+DEVICE void gather(const Arguments& args, Pipeline pipeline, u32 thread) {
+  const auto place = [&](u32 line, int box, u32 chunk) {
+    return pipeline.activations() + box * BOX_BYTES + line * 128 + (chunk ^ line % 8) * 16;
+  };
+  const auto fill = [&](const WorkTile& work, const Activations& x, const Weights&, const Epilogue& out) {
+#pragma unroll 1
+    for (int step = work.first; step < work.last; step++, pipeline.advance(1)) {
+      pipeline.emptied().wait(pipeline.parity ^ 1);
+      x.copy<BOXES, GATHER_THREADS>(work.token, out.m, step * BOXES * 128, thread, place);
+      pipeline.filled().arrive_when_copied();
+    }
+  };
+  args.for_each(pipeline.storage(), fill);
+  commit_copies();
+  wait_copies<0>();  // The arrivals must not outlive their thread.
+}
+#endif
 
 // Multiplies this slice's stages of a work tile into `sums`. One batch of wgmmas runs while the next is dequantised.
 DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, const Activations& x, int token, int steps, int member) {
@@ -81,11 +110,14 @@ DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, const Activations& x
 #pragma unroll 1
   for (int step = 0; step < steps; step += K_SLICES, pipeline.advance(K_SLICES)) {
     pipeline.filled().wait(pipeline.parity);
+    if (GATHERS) fence_async_proxy();
     const u64 activations = swizzled_operand(pipeline.activations());
     UNROLL for (int k = 0; k < K_TILES; k++) {
       Decoder decoders[N_FRAGMENTS];
-      UNROLL for (int s = 0; s < N_FRAGMENTS; s++) decoders[s].load(pipeline.weights(member / 4 * N_FRAGMENTS + s, k),
-                                                                    member % 4);
+      UNROLL for (int s = 0; s < N_FRAGMENTS; s++) {
+        const WeightShare share(member / 4 * N_FRAGMENTS + s, member % 4);
+        decoders[s].load(pipeline.weights(share.n_tile, k), share.thread);
+      }
 
       UNROLL for (int batch = 0; batch < TILE_MMAS / BATCH; batch++) {
         auto& a = operands[batch % 2];
@@ -142,7 +174,7 @@ DEVICE void consume(const Arguments& args, Pipeline pipeline, int warp) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Arguments args) {
-  constexpr int BARRIERS = 2 * STAGES + 1, READY_ID = 1, READY_THREADS = CONSUMER_WARPS * 32 + 32;
+  constexpr int BARRIERS = 2 * STAGES + 1, READY_ID = 1, READY_THREADS = CONSUMER_WARPS * 32 + 32 + GATHER_THREADS;
   constexpr int SWIZZLE_ALIGNMENT = 1024;
   extern __shared__ __align__(SWIZZLE_ALIGNMENT) char memory[];
   const Pipeline pipeline = {shared_address(memory), shared_address(memory) + SHARED_BYTES - BARRIERS * 8};
@@ -151,10 +183,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_const
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp > CONSUMER_WARPS) return;
+    if (warp > CONSUMER_WARPS) {
+#if GATHERS
+      threads_sync<READY_ID, READY_THREADS>();
+      gather(args, pipeline, threadIdx.x - (THREADS - GATHER_THREADS));
+#endif
+      return;
+    }
     if (elect_one()) {
+#if !GATHERS
       prefetch(args.first_activations());
-      UNROLL for (int i = 0; i < BARRIERS; i++) pipeline.barrier(i).init(i <= STAGES ? 1 : SLICE_WARPS);
+#endif
+      UNROLL for (int i = 0; i < BARRIERS; i++) {
+        pipeline.barrier(i).init(i < STAGES ? 1 + GATHER_THREADS : i == STAGES ? 1 : SLICE_WARPS);
+      }
       publish_barriers();
     }
     __syncwarp();

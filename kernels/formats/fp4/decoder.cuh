@@ -23,8 +23,7 @@ class Fp4Decoder : public PackedTile {
   u32 words[MMAS], scales[TILE_GROUPS / 2];
 
  public:
-  DEVICE void load(u32 tile, int quarter) {
-    const int thread = quarter * 32 + lane_id();
+  DEVICE void load(u32 tile, int thread) {
     own_scales = tile + CODE_BYTES + thread / 4 * sizeof scales;
     load_shared_words(tile + thread * 16, words);
     load_shared_words(tile + CODE_BYTES / 2 + thread * 16, words + 4);

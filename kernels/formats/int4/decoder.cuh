@@ -17,8 +17,8 @@ class Int4Decoder : public PackedTile {
   u32 words[MMAS], scales[TILE_GROUPS], zeros[TILE_GROUPS];
 
  public:
-  DEVICE void load(u32 tile, int quarter) {
-    const int thread = quarter * 32 + lane_id(), pair = thread / 4;
+  DEVICE void load(u32 tile, int thread) {
+    const int pair = thread / 4;
     load_shared_words(tile + thread * 16, words);
     load_shared_words(tile + CODE_BYTES / 2 + thread * 16, words + 4);
     UNROLL for (int g = 0; g < TILE_GROUPS; g++) {

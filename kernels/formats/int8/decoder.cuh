@@ -15,8 +15,8 @@ class Int8Decoder : public PackedTile {
   u32 words[MMAS * 2], scales[TILE_GROUPS];
 
  public:
-  DEVICE void load(u32 tile, int quarter) {
-    const int thread = quarter * 32 + lane_id(), pair = thread / 4;
+  DEVICE void load(u32 tile, int thread) {
+    const int pair = thread / 4;
     UNROLL for (int i = 0; i < 4; i++) load_shared_words(tile + i * CODE_BYTES / 4 + thread * 16, words + i * 4);
     UNROLL for (int g = 0; g < TILE_GROUPS; g++) {
       scales[g] = load_shared_u32(tile + CODE_BYTES + (g * TILE_N + pair * 2) * 2);

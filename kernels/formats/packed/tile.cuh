@@ -1,10 +1,10 @@
 // One packed tile of 64 output columns by 128 values of K. layout.py draws it.
 #pragma once
-#include "ptx.cuh"
+#include "tile_pairs.cuh"
 
 // A format's decoder derives from this, and adds:
-//   load(tile, quarter)  reads a lane's codes and scales for 16 columns, from the tile's address in shared memory
-//   decode(mma, a)       gives the weight fragment of the tile's MMA of that number
+//   load(tile, thread)  reads the codes and scales of one of layout.py's 128 threads, from a tile in shared memory
+//   decode(mma, a)      gives the weight fragment of the tile's MMA of that number
 struct PackedTile {
   static constexpr int TILE_N = 64, TILE_K = 128, CODE_BYTES = TILE_N * TILE_K * BITS / 8;
   static constexpr int SCALE_BYTES = TILE_GROUPS * TILE_N * SCALE_BITS / 8;
@@ -21,7 +21,8 @@ struct PackedTile {
     }
     DEVICE const float* row_scales(int n_tile) const { return (const float*)(row(n_tile) + k_tiles * TILE_BYTES); }
     DEVICE const char* row(int n_tile) const {
-      return values + (u64)(u32)min(n_tile, n_tiles - 1) * (u32)(k_tiles * TILE_BYTES + ROW_SCALES * TILE_N * 4);
+      return values + (u64)(u32)min(stored_tile(n_tile, n_tiles), n_tiles - 1) *
+                          (u32)(k_tiles * TILE_BYTES + ROW_SCALES * TILE_N * 4);
     }
   };
 };

@@ -20,7 +20,7 @@ struct PlainDecoder {
     DEVICE Tile tile(int n_tile, int k_tile) const { return {*this, n_tile * TILE_N, k_tile * HALVES}; }
   };
 
-  DEVICE void load(u32 address, int which) { tile = {address}, quarter = which; }
+  DEVICE void load(u32 address, int thread) { tile = {address}, quarter = (u32)thread / 32; }
   DEVICE void decode(int mma, u32 (&a)[4]) const {
     tile.load(quarter * 2 + lane_id() / 8 % 2, mma * 2 + lane_id() / 16, a);
   }

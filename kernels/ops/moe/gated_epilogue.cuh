@@ -27,22 +27,21 @@ struct GatedEpilogue : BiasEpilogue<COLUMN_GAP> {
   // Every lane of the warp calls this.
   DEVICE void store(int token, int column, float4 sums) const {
     const int width = n / 2;
-    token += lane_id() % 4 * 2;
+    const bool is_high =
+        PAIRED_TILES && lane_id() >= 16;  // Those lanes finish the second token, and the low the first.
+    column = column / 2 + (PAIRED_TILES ? lane_id() % 16 / 4 * 2 : lane_id() / 4);
+    const int row = token + lane_id() % 4 * 2 + is_high, rows_left = column < width ? m - row : 0;
+    u16* target = values + (u64)row * width + column;
     if (PAIRED_TILES) {
-      // The low lanes finish the first token, and the high lanes the second.
-      const bool is_high = lane_id() >= 16;
       const float left = __shfl_xor_sync(ALL_LANES, is_high ? sums.x : sums.y, 16);
       const float right = __shfl_xor_sync(ALL_LANES, is_high ? sums.z : sums.w, 16);
       const u32 pair = round_to_pair(gated(is_high ? left : sums.x, is_high ? sums.y : left),
                                      gated(is_high ? right : sums.z, is_high ? sums.w : right));
-      token += is_high, column = column / 2 + lane_id() % 16 / 4 * 2;
-      if (token < m && column < width) *(u32*)(values + (u64)token * width + column) = pair;
+      store_if(rows_left > 0, (u32*)target, pair);
     } else {
       const u32 pair = round_to_pair(gated(sums.x, sums.z), gated(sums.y, sums.w));
-      column = column / 2 + lane_id() / 4;
-      u16* target = values + (u64)token * width + column;
-      if (token < m && column < width) target[0] = pair;
-      if (token + 1 < m && column < width) target[width] = pair >> 16;
+      store_if(rows_left > 0, target, (u16)pair);
+      store_if(rows_left > 1, target + width, (u16)(pair >> 16));
     }
   }
 };

@@ -14,14 +14,18 @@ import torch
 
 from gemmtune.kernels.core.keys import registry
 from gemmtune.kernels.core.keys.dense import TILE_N, DenseKey
+from gemmtune.kernels.core.keys.grouped import MAX_EXPERTS
 from gemmtune.kernels.core.keys.moe import UNFUSED, MoeKey
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.core.weight_format import CudaType, WeightFormat
 from gemmtune.kernels.cuda.launch_spec import Pointer, Struct
 from gemmtune.kernels.families.binding import Binding, MainLoop, Matrix
 from gemmtune.kernels.families.cpu import instances as cpu
-from gemmtune.kernels.families.instance import Family, Kernels, Launch, Operands, TiledInstance
+from gemmtune.kernels.families.hopper.fp8 import Fp8Binding
+from gemmtune.kernels.families.instance import Family, Kernels, Launch, Operands
+from gemmtune.kernels.families.nvrtc import NvrtcInstance
 from gemmtune.kernels.families.strides import Layout, aligned
+from gemmtune.kernels.ops.dense.kernels import widest_key
 from gemmtune.kernels.ops.grouped import kernels as grouped
 from gemmtune.kernels.ops.moe.activations import gated
 from gemmtune.kernels.ops.moe.routes import Routes
@@ -30,18 +34,24 @@ X, W, BIAS, COUNTS, TOKENS, SLOTS, WEIGHTS, OUT = range(8)
 _HERE = Path(__file__).parent
 _GATED = CudaType("GatedEpilogue", _HERE / "gated_epilogue.cuh")
 _SCATTER = CudaType("ScatterEpilogue", _HERE / "scatter_epilogue.cuh")
+_SPILLS = "ampere-96x256x128-w2-s3"  # It has five registers to spare before tiles are paired.
 
 
 def kernels(key: MoeKey) -> Kernels:
     epilogue = _SCATTER if key.projection == "down" else Binding.epilogue if key.activation == UNFUSED else _GATED
-    return _kernels(registry.format_key_type(key.format) if key.format else None, epilogue, _pairs_tiles(key))
+    key_type = registry.format_key_type(key.format) if key.format else None
+    return _kernels(key_type, epilogue, _pairs_tiles(key), bool(key.activations))
 
 
 @functools.cache
-def _kernels(key_type: type[DenseKey] | None, epilogue: CudaType, pairs_tiles: bool) -> Kernels:
-    cuda = grouped.cuda_families(MoeBinding(key_type.format if key_type else None, epilogue), key_type)
-    cuda = cuda if epilogue == _SCATTER else []  # The main loops cannot gather yet.
-    return Kernels(*(map(_with_whole_pairs, cuda) if pairs_tiles else cuda), cpu.family(_on_cpu))
+def _kernels(key_type: type[DenseKey] | None, epilogue: CudaType, pairs_tiles: bool, is_fp8: bool) -> Kernels:
+    if key_type and is_fp8:
+        widest = MoeKey.of(widest_key(key_type), MAX_EXPERTS)
+        found = Fp8MoeBinding(key_type.format, epilogue).kernels(key_type.format, widest)
+    else:
+        cuda = grouped.cuda_families(MoeBinding(key_type.format if key_type else None, epilogue), key_type)
+        found = Kernels(*cuda, cpu.family(_on_cpu))
+    return Kernels(*map(_with_whole_pairs, found.families), needs=found.needs) if pairs_tiles else found
 
 
 def _pairs_tiles(key: MoeKey) -> bool:
@@ -50,7 +60,9 @@ def _pairs_tiles(key: MoeKey) -> bool:
 
 def _with_whole_pairs(family: Family) -> Family:
     def fits(instance: object) -> bool:
-        return isinstance(instance, TiledInstance) and instance.block_n % (2 * TILE_N) == 0
+        return not isinstance(instance, NvrtcInstance) or (
+            instance.block_n % (2 * TILE_N) == 0 and instance.name != _SPILLS
+        )
 
     return replace(family, instances=lambda: filter(fits, family.instances()))
 
@@ -68,17 +80,38 @@ class MoeBinding(grouped.ProblemsBinding[MoeKey]):
         return problem.m * problem.key.top_k
 
     def layouts(self, key: MoeKey) -> Sequence[Layout | None]:
-        return aligned, None if key.format else aligned, torch.Tensor.contiguous
+        return _near_rows, None if key.format else aligned, torch.Tensor.contiguous
 
     def argument(self, problem: Problem[MoeKey], operands: Operands, loop: MainLoop) -> Struct:
         key, x, w = problem.key, Matrix.of(X, operands[X]), operands[W]
-        out: Struct = {"values": Pointer(OUT), "bias": Pointer(BIAS), "m": self.all_rows(problem), "n": key.n}
+        rows = self.all_rows(problem)
+        out: Struct = {"values": Pointer(OUT), "bias": Pointer(BIAS), "m": rows, "n": key.n}
         return {
-            "x": {"from": x.struct(), "rows": Pointer(TOKENS)} if self.gathers else loop.activations(x),
+            "x": _gathered(x, rows) if self.gathers else loop.activations(x),
             "w": grouped.weights_member(key, W, w),
             "out": out if self.gathers else {**out, "slots": Pointer(SLOTS), "weights": Pointer(WEIGHTS)},
             **grouped.stack_members(operands, W, COUNTS),
         }
+
+
+class Fp8MoeBinding(Fp8Binding[MoeKey], MoeBinding):
+    pass
+
+
+def _gathered(x: Matrix, rows: int) -> Struct:
+    """As gathered_rows.cuh declares it."""
+    return {
+        "values": Pointer(X),
+        "rows": Pointer(TOKENS),
+        "stride": x.stride_bytes,
+        "row_bytes": x.line_bytes,
+        "count": rows,
+    }
+
+
+def _near_rows(x: torch.Tensor) -> torch.Tensor:
+    """The gather keeps their stride in 32 bits."""
+    return aligned(x if x.stride(0) < 1 << 30 else x.clone(memory_format=torch.contiguous_format))
 
 
 def _on_cpu(key: MoeKey, multiply: cpu.Multiply) -> Launch:

@@ -30,6 +30,7 @@ def fused_moe(
     activation: Activation = "silu",
     interleaved: bool = False,
     expert_map: Tensor | None = None,
+    activations: str | None = None,
     out: Tensor | None = None,
     config: Config | tuple[Config | None, Config | None] | None = None,
 ) -> Tensor:
@@ -40,11 +41,12 @@ def fused_moe(
     is no expert's adds nothing.
 
     `activation` is "silu", gpt-oss's "swigluoai", or a function from rows of w13's product to rows of I.
+    `activations="fp8"` rounds both GEMMs' inputs as `int4_gemm` does.
     `config` overrides the tables, for both GEMMs or for each.
     """
     _check(x, w13, w2, topk_ids, activation)
     routes = route(topk_ids, topk_weights, expert_map, w13.shape[0])
-    up, down = roles(w13, topk_ids.shape[1], activation, interleaved, expert_map)
+    up, down = roles(w13, topk_ids.shape[1], activation, interleaved, expert_map, activations)
     up_config, down_config = config if isinstance(config, tuple) and len(config) == 2 else (config, config)
     hidden = project(x, w13, w13_bias, routes, up, up_config)
     if up.activation == UNFUSED:
@@ -53,13 +55,18 @@ def fused_moe(
 
 
 def roles(
-    w13: Weights, top_k: int, activation: Activation, interleaved: bool, expert_map: Tensor | None
+    w13: Weights,
+    top_k: int,
+    activation: Activation,
+    interleaved: bool,
+    expert_map: Tensor | None,
+    activations: str | None = None,
 ) -> tuple[Role, Role]:
-    all_experts = 0 if expert_map is None else expert_map.shape[0]
-    down = Role("down", top_k, all_experts)
+    all_experts, quantized = 0 if expert_map is None else expert_map.shape[0], activations or ""
+    gate = UNFUSED, False
     if isinstance(activation, str) and can_fuse(w13.shape[1], isinstance(w13, PackedWeight), interleaved):
-        return Role("up", top_k, all_experts, activation, bool(interleaved)), down
-    return Role("up", top_k, all_experts), down
+        gate = activation, bool(interleaved)
+    return Role("up", top_k, all_experts, *gate, quantized), Role("down", top_k, all_experts, activations=quantized)
 
 
 def activate(product: Tensor, activation: Activation, interleaved: bool) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gemmtune.kernels.core.keys.dense import DenseKey
+from gemmtune.kernels.core.keys.dense import DenseKey, check_activations
 from gemmtune.kernels.core.keys.moe import UNFUSED, MoeKey
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.dispatch import custom_ops
@@ -26,6 +26,7 @@ class Role(NamedTuple):
     all_experts: int = 0
     activation: str = UNFUSED
     interleaved: bool = False
+    activations: str = ""
     routing: str = ""  # only for the tuner's calls
 
     def key(self, w: Weights) -> MoeKey:
@@ -56,6 +57,7 @@ class Projection(Operation[Form]):
         (x, w, bias, _, tokens, *_), (key, role) = inputs, form
         name, source = ("w13", "x") if role.projection == "up" else ("w2", "the activation's result")
         experts, n, k = checked_weights(w, key, x, name, is_stacked=True)
+        check_activations(role.activations, key.op if key else "16-bit", key.format if key else None)
         check(x, source, ((x if role.projection == "up" else tokens).shape[0], k), x)
         check(bias, f"{name}_bias", (experts, n), x)
         return [Output("out", (tokens.shape[0], n if role.activation == UNFUSED else n // 2), x.dtype)]
@@ -95,11 +97,12 @@ def _run(
     all_experts: int,
     activation: str,
     interleaved: bool,
+    activations: str,
     instance: str | None,
     kbatch: int,
 ) -> Tensor:
     key = packed_key(format, n, x.shape[1], x.dtype, group_size, zero_points) if format else None
-    role = Role(projection, top_k, all_experts, activation, interleaved)
+    role = Role(projection, top_k, all_experts, activation, interleaved, activations)
     return _call((x, w, bias, *routes), key, role, custom_ops.config_of(instance, kbatch))
 
 

@@ -17,11 +17,11 @@ struct ScatterEpilogue : BiasEpilogue<COLUMN_GAP> {
   }
 
  private:
-  // The loads have no branch around them, so those of all the fragments are in flight together.
   DEVICE void store_row(int row, int column, float left, float right) const {
-    const u32 slot = __ldg(slots + min(row, Base::m - 1));
-    const float weight = __ldg(weights + min(row, Base::m - 1));
+    const bool exists = row < Base::m;  // Without a branch, the loads of all the fragments are in flight together.
+    const u32 slot = exists ? __ldg(slots + row) : 0;
+    const float weight = exists ? __ldg(weights + row) : 0;
     u16* target = Base::values + (u64)slot * (u32)Base::n + column;
-    Base::store_pair(target, column, row < Base::m, round_to_pair(left * weight, right * weight));
+    Base::store_pair(target, column, exists, round_to_pair(left * weight, right * weight));
   }
 };

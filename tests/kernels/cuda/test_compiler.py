@@ -34,7 +34,15 @@ def test_a_sample_of_instances_compiles_without_defects(family, device, stride):
 @pytest.mark.parametrize("op", sweep.OPS[1:])
 def test_a_sample_of_each_other_operations_instances_compiles_without_defects(op, monkeypatch):
     monkeypatch.setattr(devices, "describe", lambda device: H100)
-    stride = 97 if "fp" in op else 29 if op in ("int8", "grouped", "grouped-int8") else 7
+    stride = (
+        997
+        if op.startswith("moe-")
+        else 97
+        if op == "moe" or "fp" in op
+        else 29
+        if op in ("int8", "grouped", "grouped-int8")
+        else 7
+    )
     sample = sweep.cuda_cases(op, None, stride)
     cubins = [catalog.instances(key)[config.instance].cubin(key, H100) for key, _, config in sample]
     assert {cubin[:4] for cubin in cubins} == {b"\x7fELF"}

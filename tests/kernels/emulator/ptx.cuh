@@ -90,6 +90,11 @@ inline float4 load_shared_float4(u32 address) { return *(float4*)machine::shared
 inline void store_shared(u32 address, u32 v) { *(u32*)machine::shared(address, 4) = v; }
 inline void store_shared(u32 address, float4 v) { *(float4*)machine::shared(address, 16) = v; }
 
+template <typename T>
+void store_if(bool wanted, T* to, T v) {
+  if (wanted) *to = v;
+}
+
 inline u32 mask_and_fill(u32 bits, u32 mask, u32 fill) { return (bits & mask) | fill; }
 inline u32 mask_and_flip(u32 bits, u32 mask, u32 flip) { return (bits & mask) ^ flip; }
 inline u32 select_bits(u32 mask, u32 set, u32 clear) { return (set & mask) | (clear & ~mask); }

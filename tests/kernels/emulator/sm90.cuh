@@ -22,6 +22,7 @@ struct Barrier {
   void init(u32 arrivals) const { machine::barrier_init(address, arrivals); }
   void arrive() const { machine::barrier_count(address, 1, 0); }
   void arrive_expecting(u32 bytes) const { machine::barrier_count(address, 1, bytes); }
+  void arrive_when_copied() const { machine::commit(), machine::complete(0), arrive(); }
   void wait(u32 parity) const { machine::barrier_wait(address, parity); }
   void receive(int bytes, int rank = -1) const { machine::barrier_count(address, 0, -bytes, rank); }
 };
@@ -60,6 +61,7 @@ template <typename T>
 void pin(T&) {}
 
 inline u64 swizzled_operand(u32 address) { return address / 16; }
+inline void fence_async_proxy() {}
 inline void wgmma_fence() {}
 inline void wgmma_commit() { machine::commit(); }
 template <int PENDING>

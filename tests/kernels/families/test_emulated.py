@@ -7,6 +7,7 @@ from gemmtune.kernels import Config, grouped_gemm, int4x4_gemm, pack_int4x4, qua
 from gemmtune.kernels.core.keys.batched import BatchedKey
 from gemmtune.kernels.core.keys.grouped import GroupedKey
 from gemmtune.kernels.core.keys.int4x4 import MAX_K, Int4x4Key
+from gemmtune.kernels.core.keys.moe import MoeKey
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.int8.format import Int8Key
@@ -33,12 +34,26 @@ def test_a_sample_of_instances_matches_float64(op, stride):
         (GroupedKey(70, 9216, experts=3), 2, "hopper-8x128x256-w2x1-s4-stream"),
         (GroupedKey(70, 9216, groups="9x128+70x9216"), 2, "hopper-8x128x256-w2x1-s4-stream"),
         (GroupedKey(70, 4000, bits=16, groups="70x50+9x4000"), 16, "ampere-8x64x64-w1-s8"),
+        (MoeKey(128, 9216, experts=3), 1, "hopper-8x128x256-w2x1-s4-stream"),
         (BatchedKey(9, 4000, batch=3), 5, "ampere-8x64x64-w1-s8"),
     ],
 )
 def test_several_products_may_be_split_along_k(key, m, instance):
     assert catalog.instances(key)[instance].footprint(Problem(key, m), 8, emulator.DEVICE).parts > 1
     sweep.check(key, m, Config(instance, 8), CPU)
+
+
+@pytest.mark.parametrize(
+    ("key", "m", "config"),
+    [
+        (MoeKey(384, 656, weights="nvfp4", experts=2), 9, Config("hopper-8x256x128-w4x1-s5", 3)),
+        (MoeKey(128, 288, "bf16", 32, experts=2, top_k=3, activations="fp8"), 30, Config("hopper-64x128x128-w2x1-s4")),
+        (MoeKey(128, 201, group_size=-1, experts=2, top_k=2), 40, Config("ampere-48x128x128-w1-s2")),
+    ],
+    ids=str,
+)
+def test_gathered_rows_meet_paired_tiles(key, m, config):
+    sweep.check(key, m, config, CPU)
 
 
 @pytest.mark.parametrize("instance", ["hopper-8x64x128-w1x2-s8", "ampere-8x64x128-w1-s4"])

@@ -23,7 +23,7 @@ def on_gpu(family):
     return sweep.instances_of("int4", family, GPU)
 
 
-@pytest.mark.parametrize("op", [op for op in sweep.OPS if not op.endswith("fp8")])
+@pytest.mark.parametrize("op", [op for op in sweep.OPS if not op.endswith("fp8") and not op.startswith("moe-")])
 def test_cpu_instances_match_float64(op):
     instances = sweep.instances_of(op, "torch" if op == "batched" else "cpu", CPU)
     sample = (instances * 8)[:8] if op == "batched" else instances[::2]
@@ -53,6 +53,7 @@ def test_the_cpu_family_really_splits_k():
         ("grouped-nvfp4", 1),
         ("grouped-int8", 1),
         ("grouped-plain", 2),
+        *((op, 1) for op in sweep.OPS if op.startswith("moe")),
         ("batched", 4),
         ("int4x4", 2),
     ],

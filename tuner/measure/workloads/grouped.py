@@ -28,7 +28,7 @@ class GroupedWorkload(Workload):
 
     key: GroupedKey
 
-    def __init__(self, key: GroupedKey, device: torch.device, exact: bool) -> None:
+    def __init__(self, key: GroupedKey, device: torch.device, exact: bool, quantized: str = "") -> None:
         self.key, self.dtype = key, TORCH_DTYPES[key.dtype]
         self._sizes = [
             n * _padded(k) * 2 if key.bits == 16 else key.dense((n, k)).weight_bytes() for n, k in key.shapes
@@ -37,7 +37,8 @@ class GroupedWorkload(Workload):
         values = self._fill(exact)  # One product's at a time, since they are eight times the size.
         stacks = (([each], each.shape[2]) for each in values) if key.groups else [(values, key.k)]
         self._references = [
-            ReferenceRows.of_floats(stack, (FEW_REFERENCE_ROWS, k), self.dtype, device, exact) for stack, k in stacks
+            ReferenceRows.of_floats(stack, (FEW_REFERENCE_ROWS, k), self.dtype, device, exact, quantized)
+            for stack, k in stacks
         ]
 
     def case(self, m: int) -> Case:

@@ -37,8 +37,8 @@ class MoeWorkload(GroupedWorkload):
     key: MoeKey
 
     def __init__(self, key: MoeKey, device: torch.device, exact: bool) -> None:
-        super().__init__(key, device, exact)
-        self.role = Role(key.projection, key.top_k, key.all_experts, key.activation, key.interleaved, key.routing)
+        super().__init__(key, device, exact, key.activations)
+        self.role = Role(*(getattr(key, name) for name in Role._fields))
         (reference,) = self._references
         # Each reference row has a router's weight of its own. A power of two changes no rounding.
         self._row_weights = (torch.arange(len(reference.rows), device=device) % 3 - 1.0).exp2()
@@ -83,16 +83,20 @@ def _activated(reference: ReferenceRows, key: MoeKey) -> ReferenceRows:
     """The rows shrink until the products are near 1, where no clamp hides a fault and their product cannot overflow."""
     factor = (-reference.products.square().mean().log2() / 2).round().clamp(-8, 0).exp2()
     reference = _scaled(replace(reference, rows=reference.rows * factor), factor)
-    eps, activate = torch.finfo(reference.dtype).eps, functools.partial(gated, activation=key.activation)
-    slack = reference.tolerances + eps * reference.products.abs()  # Exact products have been rounded.
-    values, errors = activate(reference.products, interleaved=key.interleaved), []
-    columns = torch.arange(key.n, device=values.device)
-    is_gate = columns % 2 == 0 if key.interleaved else columns < key.n // 2
-    for gate_sign, up_sign in itertools.product((-1, 1), repeat=2):
-        moved = reference.products + slack * torch.where(is_gate, gate_sign, up_sign)
-        errors.append((activate(moved, interleaved=key.interleaved) - values).abs())
-    tolerances = functools.reduce(torch.maximum, errors) + eps * values.abs() + 1e-7
+    slack = torch.finfo(reference.dtype).eps * reference.products.abs()  # Exact products have been rounded.
+    values, tolerances = gated_and_bound(reference.products, reference.tolerances + slack, key, reference.dtype)
     return replace(reference, products=values, tolerances=tolerances)
+
+
+def gated_and_bound(
+    products: torch.Tensor, bounds: torch.Tensor, key: MoeKey, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The key's activation, and how far it may be off if the products are within `bounds`."""
+    columns, values = torch.arange(key.n, device=products.device), gated(products, key.activation, key.interleaved)
+    is_gate = columns % 2 == 0 if key.interleaved else columns < key.n // 2
+    corners = (products + bounds * torch.where(is_gate, a, b) for a, b in itertools.product((-1, 1), repeat=2))
+    errors = ((gated(each, key.activation, key.interleaved) - values).abs() for each in corners)
+    return values, functools.reduce(torch.maximum, errors) + torch.finfo(dtype).eps * values.abs() + 1e-7
 
 
 def peers(key: MoeKey, device: torch.device) -> Mapping[str, Peer]:
