@@ -42,15 +42,16 @@ static void read_activations(const Arguments* a, const Block* b, int64_t k_tile)
   }
 }
 
-// One thread's task: up to block_n columns by one part of K. They share block_k activations at a time, in cache.
+// One thread's task: up to block_n columns by one part of K. They share block_m by block_k activations at a time,
+// in cache. Fewer tokens go further along K, since weights stream fastest in the order that they are stored in.
 static void multiply_part(const Arguments* a, const Block* b, int64_t first_n, int64_t part) {
   const Weights* w = &a->weights;
   const int64_t last_n = min(first_n + b->task_tiles, b->n_tiles), tile_totals = TILE_FRAGMENTS * b->m;
-  const int64_t part_end = b->k_tiles * (part + 1) / a->parts;
+  const int64_t part_end = b->k_tiles * (part + 1) / a->parts, depth = a->block_m / b->m * a->block_k / TILE_K;
   Columns* totals = b->totals + part * b->n_tiles * tile_totals;
   memset(totals + first_n * tile_totals, 0, (last_n - first_n) * tile_totals * sizeof(Columns));
   for (int64_t first_k = b->k_tiles * part / a->parts, last_k; first_k < part_end; first_k = last_k) {
-    last_k = min(first_k + a->block_k / TILE_K, part_end);
+    last_k = min(first_k + depth, part_end);
     for (int64_t n = first_n; n < last_n; n++) {
       const uint8_t* next_row = n + 1 < last_n ? tile_at(w, n + 1, first_k) : tile_at(w, first_n, last_k);
       for (int64_t k = first_k; k < last_k; k++) {
