@@ -5,7 +5,7 @@
 // alternate: the even columns of LANES pairs, and then their odd columns. K is taken in the order of the words, as
 // [mma][quad][far k][next k].
 #pragma once
-#include "vectors.h"
+#include "matrix.h"
 
 enum { TILE_N = 64, TILE_K = 128, CODE_BYTES = TILE_N * TILE_K * BITS / 8, FRAGMENT_N = VECTORS * LANES };
 enum { MMA_K = 16, MMA_QUADS = 4, QUAD_K = 4, QUADS = TILE_K / QUAD_K, QUAD_WORDS = BITS / 4, WORD_CODES = 32 / BITS };
@@ -13,7 +13,7 @@ enum { THREAD_WORDS = 4, PAIR_WORDS = MMA_QUADS * THREAD_WORDS, LOAD_WORDS = TIL
 
 typedef struct {
   const uint8_t* data;
-  int64_t row_bytes, tile_bytes, tile_groups, has_bf16_scales;  // A row is one of tiles.
+  int64_t row_bytes, tile_bytes, tile_groups, scale_type;  // A row is one of tiles.
 } Weights;
 
 typedef Floats Columns[VECTORS];
@@ -33,7 +33,8 @@ INLINE const uint8_t* tile_at(const Weights* w, int64_t n, int64_t k) {
 // Transposes the words, so that each lane has a pair of columns.
 INLINE void load_codes(const uint8_t* tile, int column, Quad* restrict quads) {
   for (int load = 0; load < BITS / 2; load++, quads += PAIR_WORDS / QUAD_WORDS) {
-    for (int v = 0; v < VECTORS / 2; v++) UNROLL for (int first = 0; first < PAIR_WORDS; first += LANES) {
+    for (int v = 0; v < VECTORS / 2; v++) {
+      UNROLL for (int first = 0; first < PAIR_WORDS; first += LANES) {
         const uint32_t* words =
             (const uint32_t*)tile + load * LOAD_WORDS + (column / 2 + v * LANES) * PAIR_WORDS + first;
         Words rows[LANES];
@@ -44,6 +45,7 @@ INLINE void load_codes(const uint8_t* tile, int column, Quad* restrict quads) {
           quads[mma * MMA_QUADS + quad][v][i % QUAD_WORDS] = rows[i];
         }
       }
+    }
   }
 }
 
@@ -60,12 +62,8 @@ INLINE Floats load_scales(const Weights* w, int64_t n, const uint8_t* tile, int 
   return (Floats)deinterleave(row_scales, 2, odd) * first * second;
 }
 #else
-// A finite fp16 is the float with the same fields, times the difference between the two exponents' biases.
 INLINE Floats load_scales(const Weights* w, int64_t n, const uint8_t* tile, int group, int column, int odd) {
-  enum { SIGN_COPIES = 0x70000000 };
-  const Ints high = (Ints)(*(const Words*)(tile + CODE_BYTES + (group * TILE_N + column) * 2) >> odd * 16 << 16);
-  if (w->has_bf16_scales) return (Floats)high;
-  return (Floats)(high >> 3 & ~SIGN_COPIES) * 0x1p112f;
+  return widen(*(const Words*)(tile + CODE_BYTES + (group * TILE_N + column) * 2) >> odd * 16, w->scale_type);
 }
 #endif
 

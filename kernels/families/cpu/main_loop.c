@@ -7,7 +7,8 @@
 #include "matrix.h"
 #include "micro_kernel.h"
 
-enum { TASKS_A_THREAD = 8, MIN_TILES_FOR_THREADS = 32 };  // Less work than that is over in microseconds.
+enum { TASKS_A_THREAD = 4 };
+enum { MIN_TILES_FOR_THREADS = 32 };  // times tokens. Less work than that is over in microseconds.
 
 // native.py fills this as an array of 64-bit integers.
 typedef struct {
@@ -35,10 +36,12 @@ static void read_activations(const Arguments* a, const Block* b, int64_t k_tile)
         *(Floats*)(in_order + i) = load(&a->x, row, k, a->k - k);
       }
     }
-    for (int first = 0; first < TILE_K / 2; first += MMA_PAIRS) UNROLL for (int i = 0; i < MMA_PAIRS; i++) {
+    for (int first = 0; first < TILE_K / 2; first += MMA_PAIRS) {
+      UNROLL for (int i = 0; i < MMA_PAIRS; i++) {
         const float* pair = in_order + (first + i % 2 * MMA_QUADS + i / 2) * PAIR_STEPS;
         memcpy(b->x[k_tile * b->m + t] + (first + i) * PAIR_STEPS, pair, PAIR_STEPS * sizeof(float));
       }
+    }
   }
 }
 
@@ -80,14 +83,15 @@ static void write_outputs(const Arguments* a, const Block* b, int64_t fragment) 
 
 // False if there is no memory for the scratch.
 bool gemm(const Arguments* a) {
+  if (!a->m) return true;
   const int64_t n_tiles = ceil_div(a->n, TILE_N), k_tiles = ceil_div(a->k, TILE_K), rows = min(a->m, a->block_m);
   const int64_t fragments = n_tiles * TILE_FRAGMENTS, is_large = rows * n_tiles * k_tiles >= MIN_TILES_FOR_THREADS;
   // A table serves any number of threads, so blocks shrink until each has a few tasks to even out their speeds.
-  const int64_t task_tiles =
-      min(a->block_n / TILE_N, ceil_div(n_tiles * a->parts, (a->threads - 1) * TASKS_A_THREAD + 1));
+  const int64_t tasks = a->threads > 1 ? a->threads * TASKS_A_THREAD : 1;
+  const int64_t task_tiles = min(a->block_n / TILE_N, ceil_div(n_tiles * a->parts, tasks));
   const size_t row_bytes = k_tiles * sizeof(Activations) + a->parts * fragments * sizeof(Columns);
   Activations* x = aligned_alloc(CACHE_LINE, rows * row_bytes);
-  if (!x) return !rows;
+  if (!x) return false;
 #pragma omp parallel num_threads(a->threads) if (is_large)
   for (int64_t row = 0; row < a->m; row += rows) {
     const Block block = {row, min(rows, a->m - row), n_tiles, k_tiles, task_tiles, x, (Columns*)(x + rows * k_tiles)};

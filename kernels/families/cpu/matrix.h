@@ -14,7 +14,7 @@ typedef struct {
 enum { FP32_INFINITY = 0x7f800000, FP16_INFINITY = 0x7c00, FP16_NAN = 0x7e00, BF16_NAN = 0x7fc0, HALF_SIGN = 0x8000 };
 enum { FP16_SMALLEST_NORMAL = 0x0400, FP16_SHIFT = 13, FP16_REBIAS = (127 - 15) << 23 };
 
-// Of the low half of each lane.
+// Of the low half of each lane. It makes no subnormal float, which a thread may be set to flush to zero.
 INLINE Floats widen(Words bits, Type type) {
   if (type == BF16) return (Floats)(bits << 16);
   const Ints size = (Ints)bits & (HALF_SIGN - 1);

@@ -21,19 +21,23 @@ typedef struct {
 } Prefetch;
 
 INLINE void add_products(int tokens, const float* x, const Columns weights, Columns* sums) {
-  UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < VECTORS; v++) {
-    const Floats value = x[t * STEPS] - (Floats){0};
+  UNROLL for (int t = 0; t < tokens; t++) {
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      const Floats value = x[t * STEPS] - (Floats){0};
 #if BF16_DOT
-    sums[t][v] = _mm512_dpbf16_ps(sums[t][v], (__m512bh)weights[v], (__m512bh)value);
+      sums[t][v] = _mm512_dpbf16_ps(sums[t][v], (__m512bh)weights[v], (__m512bh)value);
 #else
-    sums[t][v] = multiply_add(weights[v], value, sums[t][v]);
+      sums[t][v] = multiply_add(weights[v], value, sums[t][v]);
 #endif
+    }
   }
 }
 
 INLINE void add_scaled(int tokens, Columns* sums, const Group* group, Columns* totals) {
-  UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < VECTORS; v++) {
-    totals[t][v] = multiply_add(sums[t][v], group->scales[v], totals[t][v]);
+  UNROLL for (int t = 0; t < tokens; t++) {
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      totals[t][v] = multiply_add(sums[t][v], group->scales[v], totals[t][v]);
+    }
   }
 }
 

@@ -23,6 +23,7 @@ from gemmtune.kernels.cuda.compiler import cache_folder
 from gemmtune.kernels.families.cpu.macros import macros
 from gemmtune.kernels.families.cpu.schedule import Schedule
 from gemmtune.kernels.families.instance import python_source_hash
+from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 
 MAIN_LOOP = Path(__file__).with_name("main_loop.c")
 SOURCES = (MAIN_LOOP, *sorted(MAIN_LOOP.parent.glob("*.h")))
@@ -63,7 +64,7 @@ def kernel(key: DenseKey, activations: torch.dtype) -> Kernel | None:
     if flags is None or (library := _library(flags)) is None:
         return None
     library.gemm.restype = ctypes.c_bool
-    return Kernel(library.gemm, (key.tile_bytes, key.tile_groups, key.dtype == "bf16"))
+    return Kernel(library.gemm, (key.tile_bytes, key.tile_groups, _TYPES[TORCH_DTYPES[key.dtype]]))
 
 
 def options(key: DenseKey, capability: str, bf16_dot: bool = False) -> tuple[str, ...] | None:

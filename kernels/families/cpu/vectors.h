@@ -65,9 +65,10 @@ INLINE Words shuffle(Words a, Words b, Words lanes) {
 INLINE Words deinterleave(const Words* records, int size, int index) {
   Words rows[size];
   UNROLL for (int i = 0; i < size; i++) rows[i] = records[i];
-  UNROLL for (int level = 0; level < __builtin_ctz(size); level++)
-      UNROLL for (int i = 0; i < size >> (level + 1); i++) {
-    rows[i] = shuffle(rows[2 * i], rows[2 * i + 1], lane_numbers() * 2 + (index >> level & 1));
+  UNROLL for (int level = 0; level < __builtin_ctz(size); level++) {
+    UNROLL for (int i = 0; i < size >> (level + 1); i++) {
+      rows[i] = shuffle(rows[2 * i], rows[2 * i + 1], lane_numbers() * 2 + (index >> level & 1));
+    }
   }
   return rows[0];
 }
@@ -91,11 +92,9 @@ INLINE void transpose(Words rows[LANES]) {
   }
 }
 
-// Each byte indexes a table of 16, which fills the vector by repeating.
+// Each byte indexes a table of 16, which fills the vector by repeating. AVX-512 looks up whole lanes instead.
 INLINE Bytes look_up(Bytes table, Bytes indices) {
-#if defined(__AVX512BW__)
-  return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
-#elif defined(__AVX2__)
+#if defined(__AVX2__) && !defined(__AVX512BW__)
   return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 #elif defined(__aarch64__)
   return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);

@@ -23,6 +23,7 @@ from gemmtune.kernels.families.cpu.schedule import Schedule
 from gemmtune.kernels.formats.fp4.format import Mxfp4Key, Nvfp4Key
 from gemmtune.kernels.formats.int4.format import INT4, Int4Key
 from gemmtune.kernels.formats.int8.format import Int8Key
+from gemmtune.kernels.formats.tensors import TORCH_DTYPES
 from gemmtune.kernels.ops.dense.gemm import dense_gemm
 from gemmtune.tuner.measure.quantized import Quantized
 from tests.kernels.sweep import Inputs, check, grouped_weights
@@ -80,7 +81,7 @@ def multiply(x, w, *addends, dtype=torch.float32):
 def test_each_instruction_set_matches_float64():
     configs = itertools.cycle([Config("cpu-64x128x256", 3), Config("cpu-512x256x1024"), Config("cpu-64x512x512", 2)])
     for key, m in itertools.product(KEYS, (1, 2, 3, 4, 6, 7, 8, 69)):
-        assert native.kernel(key, torch.float16)
+        assert native.kernel(key, TORCH_DTYPES[key.dtype])
         check(key, m, next(configs), CPU)
 
 
@@ -108,6 +109,16 @@ def test_every_code_and_scale_decodes_exactly_beside_any_other(key, dtype, scale
     weights = Quantized(key, (torch.arange(key.k) % 16).byte().repeat(key.n, 1), stored.view(dtype), None)
     w = weights.packed()
     assert torch.equal(multiply(torch.eye(key.k, dtype=w.dtype), w).T, weights.values())
+
+
+@needs_compiler
+def test_subnormal_fp16_scales_count_on_a_thread_that_flushes_subnormal_floats():
+    w = Quantized(Int4Key(1, 128), torch.full((1, 128), 9).byte(), torch.tensor([[2**-20]]).half(), None).packed()
+    torch.set_flush_denormal(True)
+    try:
+        assert multiply(torch.ones(1, 128).half(), w).item() == 2**-13
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.usefixtures("instruction_set")
