@@ -66,4 +66,5 @@ def _unraced(entry: Entry, row: Row, recorded: Sequence[RecordedRace]) -> Iterat
 
     for family in (None, *catalog.families(key, device)):
         yield from fallback.fallbacks(Problem(key, m), device, family, order_of(entry))
+        yield from fallback.ranked(Problem(key, m), device, family, order_of(entry), count=None)
         yield from (config for each in catalog.competitors(key, device, family) for config in each.configs)

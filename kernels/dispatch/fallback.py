@@ -39,8 +39,10 @@ def forget() -> None:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def ranked(problem: Problem[Key], device: Device, family: str | None, in_order: str | None) -> Mapping[Config, float]:
-    """The best config of each of a few instances, fastest first, with its expected time in microseconds."""
+def ranked(
+    problem: Problem[Key], device: Device, family: str | None, in_order: str | None, count: int | None = CHOICES
+) -> Mapping[Config, float]:
+    """The best config of each of `count` instances, fastest first, with its expected time in microseconds."""
     space = catalog.candidates(problem, device, family, in_order)
     modelled = [(config, footprint) for config, footprint in space.items() if footprint]
     launches = Launches.of(problem, device, [footprint for _, footprint in modelled])
@@ -49,4 +51,4 @@ def ranked(problem: Problem[Key], device: Device, family: str | None, in_order: 
     best: dict[str, Config] = {}
     for config in (*expected, *space):
         best.setdefault(config.instance, config)
-    return {config: expected.get(config, problem.roofline_us) for config in tuple(best.values())[:CHOICES]}
+    return {config: expected.get(config, problem.roofline_us) for config in tuple(best.values())[:count]}

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -157,6 +158,12 @@ def test_a_denied_instance_gives_way_to_the_runner_up_and_is_never_measured_agai
     assert FAST not in {*machine.serving(), *(config.instance for *_, config in machine.screened)}
     machine.tune(FAST, n=256)
     assert machine.serving(256) == [FAST] * 3
+
+
+def test_a_denied_row_that_never_raced_gets_the_cost_models_next_choice(machine):
+    machine.run("import shipped --shape 8192x8192 --dtype fp16")
+    machine.run("deny 'hopper-[12]??x*'")
+    assert re.match(r"hopper-(64|80|96)x|ampere-128x", best_config(4096, 8192, 8192).instance)
 
 
 def test_a_devices_whole_name_spares_another_whose_name_holds_it(machine):
