@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Set
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -10,7 +11,6 @@ from gemmtune.db import decisions, query, rows, schema, store
 from gemmtune.db.connection import DEFAULT_LOCATION, Database, Location
 from gemmtune.db.selectors import Selectors
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys.registry import plain_value
 from gemmtune.kernels.core.problem import Environment, Key
 from gemmtune.kernels.core.table import Timing
 from gemmtune.kernels.core.table_file import row_fields
@@ -66,7 +66,9 @@ def measurements(
         raise InputError(f"there is no stage {stage!r}; choose from {', '.join(STAGES)}")
     conditions = [table[name] == value for name, value in (("stage", stage), ("instance", instance)) if value]
     if m is not None:
-        conditions.append(table.m.in_([query.whole("M", each) for each in np.ravel(plain_value("m", m))]))
+        conditions.append(
+            table.m.in_([query.whole("M", each) for each in np.ravel(list(m) if isinstance(m, Set) else m).tolist()])
+        )
     with database.reading() as connection:
         if run is not None:
             uuid = decisions.run_end(connection, str(run), database.name).uuid

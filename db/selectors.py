@@ -65,7 +65,8 @@ def describe(key: Key, device: Device) -> str:
 
 def _device_name(device: Any) -> str:
     """Also of a Device, or of a GPU here as torch names it."""
-    if (name := str(getattr(device, "name", device))).partition(":")[0] == "cuda":
+    name = f"cuda:{device}" if isinstance(device, int) else str(getattr(device, "name", device))
+    if name.partition(":")[0] == "cuda":
         from gemmtune.kernels.cuda import devices  # It imports torch, which other queries do not need.
 
         return devices.describe(devices.find_device(name)).name

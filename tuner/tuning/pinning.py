@@ -32,9 +32,8 @@ def pin(db: Location, selectors: Selectors, span: str, config: Config, reason: s
     row = Row(*_parse_span(span), config, source="")
     key, link = _target(existing(db), selectors)
     if why := catalog.why_not(config, key, link.environment.device):
-        raise InputError(
-            f"{config} cannot run {key}: {why}; `gemmtune run 1 {key.n} {key.k} --list` names those that can"
-        )
+        way_out = f"with the key's options, `gemmtune run 1 {key.n} {key.k} --list` names those that can"
+        raise InputError(f"{config} cannot run {key}: {why}; {way_out}")
     run = Run(Database(db, create=True), "pin")
     with pool.supervised([link]) as worker_pools:
         ((environment, (supervisor,)),) = worker_pools.items()

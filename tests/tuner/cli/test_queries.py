@@ -32,7 +32,7 @@ def test_every_function_takes_what_python_users_pass(machine, dtype):
     (entry,) = tune(torch.empty(128, K).shape, m=np.int64(1), dtype=dtype, group_size=np.int32(128), exhaustive=True)
     assert best_config(np.int64(1), torch.tensor(128), 1024.0, dtype=dtype).config == entry.row(1).config
     assert len(winners(dtype=dtype, n=np.int64(128))) == len(entry.rows)
-    assert len(measurements(dtype=dtype, m=np.array([1]))) == len(measurements())
+    assert len(measurements(dtype=dtype, m=np.array([1]))) == len(measurements(m={1})) == len(measurements())
     assert export(dtype=dtype, group_size=np.int64(128)) == export()
 
 
@@ -40,6 +40,11 @@ def test_every_function_takes_what_python_users_pass(machine, dtype):
 def test_m_may_be_one_number_or_any_collection(machine, m):
     (entry,) = tune(np.array([[128, K]]), m=m, exhaustive=True)
     assert [row.timing.measured_m for row in entry.rows if row.timing] == [16]
+
+
+def test_a_number_selects_a_gpu_and_not_the_names_that_hold_it():
+    with pytest.raises(ValueError, match="no device cuda:100"):
+        best_config(16, 8192, 8192, table="shipped", dtype="fp16", device=100)
 
 
 def test_winners_are_the_rows_in_force_with_their_runs(machine):
