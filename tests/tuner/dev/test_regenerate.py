@@ -15,7 +15,8 @@ from gemmtune.kernels.dispatch.cost import CostModel
 from gemmtune.tuner.dev import fitting, regenerate, shipped_keys
 from gemmtune.tuner.dev.evaluate import UNSEEN_SHAPES
 from gemmtune.tuner.search import history, ranker
-from tests.samples import H100
+from gemmtune.tuner.shapes import sources
+from tests.samples import H100, ROOT
 from tests.tuner.fakes import FakeWorker, modelled
 
 
@@ -38,6 +39,12 @@ def test_every_key_is_in_one_part_that_can_run_in_a_few_minutes():
     assert len(keys) == len(set(keys))
     assert all(part.seconds < 400 and catalog.competitors(part.keys[-1], H100) for part in parts)
     assert not {(key.n, key.k) for key in keys} & set(UNSEEN_SHAPES)
+
+
+@pytest.mark.parametrize(("name", "op"), [("layers", "int4"), ("experts", "moe")])
+def test_the_benchmarks_shapes_are_among_the_keys(name, op):
+    listed = {each.key for each in sources.read(ROOT / f"examples/shapes/{name}.csv", op=op, fields={})}
+    assert listed <= {key for part in shipped_keys.parts().values() for key in part.keys}
 
 
 @pytest.fixture
