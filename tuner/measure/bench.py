@@ -4,7 +4,9 @@ import contextlib
 import itertools
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -95,9 +97,15 @@ class Bench:
         try:
             yield
         except Exception as error:
-            failures[name] = str(error) if isinstance(error, CompileError) else summary(error)
+            failures[name] = str(error) if isinstance(error, CompileError) else _with_place(error)
             if self._device.type == "cuda":
                 _stop_if_faulted(name, self._device)
+
+
+def _with_place(error: Exception) -> str:
+    """Libraries often fail an assertion that says nothing."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{summary(error)} ({Path(frame.filename).name}:{frame.lineno})"
 
 
 def _stop_if_faulted(name: str, device: torch.device) -> None:

@@ -88,7 +88,7 @@ def refuse(*arguments):
 @pytest.mark.parametrize(
     ("linear", "ms", "reason"),
     [
-        (refuse, [1, 8], "RuntimeError: no kernel image"),
+        (refuse, [1, 8], "RuntimeError: no kernel image (test_bench.py:"),
         (lambda w: lambda x: refuse() if len(x) == 8 else x.float() @ w.values().T, [8], "no kernel image"),
         (lambda w: lambda x: x.float() @ w.values().flip(0).T, [1, 8], "wrong result"),
     ],
