@@ -55,6 +55,36 @@ def _fp4(tiles: tl.tensor, FORMAT: tl.constexpr, BLOCK_N: tl.constexpr, TILE_GRO
     return values
 
 
+@triton.jit
+def product(
+    tokens: tl.tensor,
+    wanted: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    ZERO_POINTS: tl.constexpr,
+    TILE_BYTES: tl.constexpr,
+) -> tl.tensor:
+    """[columns, tokens] in float32 over some tiles of K, from pointers to tokens and to rows of tiles."""
+    BLOCK_N: tl.constexpr = rows.shape[0] * 64
+    total = tl.zeros((BLOCK_N, tokens.shape[0]), tl.float32)
+    for k_tile in range(first, last):
+        if FORMAT == "int4":
+            values = _int4(rows + k_tile * TILE_BYTES, tokens.dtype.element_ty, BLOCK_N, TILE_GROUPS, ZERO_POINTS)
+        else:
+            values = _fp4(rows + k_tile * TILE_BYTES, FORMAT, BLOCK_N, TILE_GROUPS)
+        weights = values.to(tokens.dtype.element_ty).reshape(BLOCK_N, 128)
+        depth = k_tile * 128 + tl.arange(0, 128)[:, None]
+        total = tl.dot(weights, tl.load(tokens[None, :] + depth, wanted[None, :] & (depth < K), 0.0), total)
+    if FORMAT != "int4":
+        ends = (rows + (K + 127) // 128 * TILE_BYTES).to(tl.pointer_type(tl.float32))
+        total *= tl.load(ends[:, None] + tl.arange(0, 64)[None, :]).reshape(BLOCK_N, 1)
+    return total
+
+
 @triton.jit(do_not_specialize=["m"])
 def gemm(
     x: tl.tensor,
@@ -80,22 +110,10 @@ def gemm(
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     # Past the edge this repeats the last tile, whose products are never stored.
     n_tiles = tl.minimum(tl.program_id(1) * (BLOCK_N // 64) + tl.arange(0, BLOCK_N // 64), (N - 1) // 64)
-    rows = w + n_tiles.to(tl.int64) * ROW_BYTES
-
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for k_tile in range(K_TILES * part // parts, K_TILES * (part + 1) // parts):
-        if FORMAT == "int4":
-            values = _int4(rows + k_tile * TILE_BYTES, x.dtype.element_ty, BLOCK_N, TILE_GROUPS, ZERO_POINTS)
-        else:
-            values = _fp4(rows + k_tile * TILE_BYTES, FORMAT, BLOCK_N, TILE_GROUPS)
-        weights = values.to(x.dtype.element_ty).reshape(BLOCK_N, 128)
-        depth = k_tile * 128 + tl.arange(0, 128)
-        inside = (tokens[None, :] < m) & (depth[:, None] < K)
-        total = tl.dot(weights, tl.load(x + tokens[None, :] * x_stride + depth[:, None], inside, 0.0), total)
-
-    if FORMAT != "int4":
-        row_scales = (rows + K_TILES * TILE_BYTES).to(tl.pointer_type(tl.float32))[:, None] + tl.arange(0, 64)[None, :]
-        total *= tl.load(row_scales).reshape(BLOCK_N, 1)
+    rows, first, last = w + n_tiles.to(tl.int64) * ROW_BYTES, K_TILES * part // parts, K_TILES * (part + 1) // parts
+    total = product(
+        x + tokens * x_stride, tokens < m, rows, first, last, K, FORMAT, TILE_GROUPS, ZERO_POINTS, TILE_BYTES
+    )
     if bias is not None:
         total += tl.load(bias + columns, columns < tl.where(part == 0, N, 0), 0.0).to(tl.float32)[:, None]
     places = (part.to(tl.int64) * m + tokens[None, :]) * N + columns[:, None]

@@ -24,6 +24,7 @@ from gemmtune.kernels.families.cpu import instances as cpu
 from gemmtune.kernels.families.hopper import instances as hopper
 from gemmtune.kernels.families.instance import Family, Kernels, Launch, Operands
 from gemmtune.kernels.families.strides import Layout, aligned
+from gemmtune.kernels.families.triton import stacked as triton
 from gemmtune.kernels.ops.dense.kernels import packed_constants, packed_weights, widest_key
 
 _HERE = Path(__file__).parent
@@ -39,7 +40,9 @@ def kernels(key: GroupedKey) -> Kernels:
 @functools.cache
 def _kernels(key_type: type[DenseKey] | None, is_listed: bool) -> Kernels:
     binding = GroupedBinding(key_type.format if key_type else None, is_listed)
-    return Kernels(*cuda_families(binding, key_type), cpu.family(_on_cpu))
+    # int4 keeps the torch path that it was released with, until this kernel has run on a GPU.
+    portable = [triton.family(_on_triton)] if key_type and key_type.op in ("mxfp4", "nvfp4") else []
+    return Kernels(*cuda_families(binding, key_type), *portable, cpu.family(_on_cpu))
 
 
 def cuda_families(binding: "ProblemsBinding[Any]", key_type: type[DenseKey] | None) -> list[Family]:
@@ -156,6 +159,13 @@ def _with_contiguous_rows(residual: torch.Tensor) -> torch.Tensor:
 
 def reader(key: GroupedKey, w: torch.Tensor) -> cpu.Reader:
     return cpu.PackedReader(w, key.dense()) if key.format else lambda n, k: w[n, k].float()
+
+
+def _on_triton(key: GroupedKey, operands: Operands) -> Iterator[triton.Stack]:
+    """A list takes a launch for each group."""
+    for x, w, bias, residual, out in _groups(operands):
+        counts = None if key.groups else operands[4]
+        yield triton.Stack(key.dense((out.shape[1], x.shape[1])), x, w, out, bias, residual, counts)
 
 
 def _on_cpu(key: GroupedKey, multiply: cpu.Multiply) -> Launch:

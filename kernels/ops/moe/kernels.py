@@ -25,6 +25,8 @@ from gemmtune.kernels.families.hopper.fp8 import Fp8Binding
 from gemmtune.kernels.families.instance import Family, Kernels, Launch, Operands
 from gemmtune.kernels.families.nvrtc import NvrtcInstance
 from gemmtune.kernels.families.strides import Layout, aligned
+from gemmtune.kernels.families.triton import stacked as triton
+from gemmtune.kernels.families.triton.instances import FORMATS as TRITON_FORMATS
 from gemmtune.kernels.ops.dense.kernels import widest_key
 from gemmtune.kernels.ops.grouped import kernels as grouped
 from gemmtune.kernels.ops.moe.activations import gated
@@ -50,7 +52,8 @@ def _kernels(key_type: type[DenseKey] | None, epilogue: CudaType, pairs_tiles: b
         found = Fp8MoeBinding(key_type.format, epilogue).kernels(key_type.format, widest)
     else:
         cuda = grouped.cuda_families(MoeBinding(key_type.format if key_type else None, epilogue), key_type)
-        found = Kernels(*cuda, cpu.family(_on_cpu))
+        portable = [triton.family(_on_triton)] if key_type and key_type.op in TRITON_FORMATS else []
+        found = Kernels(*cuda, *portable, cpu.family(_on_cpu))
     return Kernels(*map(_with_whole_pairs, found.families), needs=found.needs) if pairs_tiles else found
 
 
@@ -60,7 +63,7 @@ def _pairs_tiles(key: MoeKey) -> bool:
 
 def _with_whole_pairs(family: Family) -> Family:
     def fits(instance: object) -> bool:
-        return not isinstance(instance, NvrtcInstance) or (
+        return not isinstance(instance, NvrtcInstance | triton.StackedInstance) or (
             instance.block_n % (2 * TILE_N) == 0 and instance.name != _SPILLS
         )
 
@@ -112,6 +115,14 @@ def _gathered(x: Matrix, rows: int) -> Struct:
 def _near_rows(x: torch.Tensor) -> torch.Tensor:
     """The gather keeps their stride in 32 bits."""
     return aligned(x if x.stride(0) < 1 << 30 else x.clone(memory_format=torch.contiguous_format))
+
+
+def _on_triton(key: MoeKey, operands: Operands) -> list[triton.Stack]:
+    stack = triton.Stack(key.dense(), operands[X], operands[W], operands[OUT], operands[BIAS], None, operands[COUNTS])
+    if key.projection == "down":
+        return [stack._replace(scatter=operands[SLOTS], factors=operands[WEIGHTS])]
+    activation = None if key.activation == UNFUSED else key.activation
+    return [stack._replace(gather=operands[TOKENS], activation=activation, interleaved=key.interleaved)]
 
 
 def _on_cpu(key: MoeKey, multiply: cpu.Multiply) -> Launch:

@@ -11,7 +11,7 @@ from gemmtune.kernels.dispatch.cost import CostModel, Launches
 from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.kernels.families.cublas.instances import CublasInstance
 from gemmtune.kernels.families.nvrtc import NvrtcInstance
-from gemmtune.kernels.families.triton.instances import TritonInstance
+from gemmtune.kernels.families.triton.instances import DenseInstance
 from gemmtune.kernels.formats.int4.format import Int4Key
 from tests.samples import A100, H100, H200, assert_product, random_weights
 
@@ -72,7 +72,7 @@ def test_the_next_tier_serves_if_nothing_in_one_compiles(emulated, monkeypatch, 
 
     monkeypatch.setattr(NvrtcInstance, "bind", refuse)
     monkeypatch.setattr(CublasInstance, "bind", refuse)
-    monkeypatch.setattr(TritonInstance, "bind", refuse)
+    monkeypatch.setattr(DenseInstance, "bind", refuse)
     (w, values), x = random_weights(Int4Key(64, 256), torch.device("cpu")), torch.randn(3, 256).half()
     with pytest.warns(UserWarning, match="it does not fit"):
         assert_product(int4_gemm(x, w), x, values)

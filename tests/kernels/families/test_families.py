@@ -17,10 +17,10 @@ from tests.samples import KEY, ROOT, assert_product, random_weights
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 
 
-def on_gpu(family):
+def on_gpu(family, op="int4"):
     if family not in catalog.families(KEY, describe(GPU)):
         pytest.skip(f"this GPU does not run the {family} family")
-    return sweep.instances_of("int4", family, GPU)
+    return sweep.instances_of(op, family, GPU)
 
 
 @pytest.mark.parametrize("op", [op for op in sweep.OPS if not op.endswith("fp8") and not op.startswith("moe-")])
@@ -63,9 +63,9 @@ def test_every_cuda_instance_matches_float64(op, seeds):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", ["int4", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("op", ["int4", "mxfp4", "nvfp4", "grouped-mxfp4", "grouped-nvfp4"])
 def test_every_triton_instance_matches_float64(op):
-    assert sweep.check_all([sweep.draw(op, each, 0) for each in on_gpu("triton")], GPU)
+    assert sweep.check_all([sweep.draw(op, each, seed) for seed, each in enumerate(on_gpu("triton", op))], GPU)
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from gemmtune.kernels.core.errors import CompileError
+from gemmtune.kernels.core.keys.grouped import GroupedKey
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.fp4.format import Mxfp4Key, Nvfp4Key
@@ -13,11 +14,16 @@ triton = pytest.importorskip("triton")
 
 INTERPRET = """
 import torch
+from gemmtune.kernels import Config, grouped_gemm, quantize_fp4
+from gemmtune.kernels.core.keys.grouped import GroupedKey
+from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.fp4.format import Mxfp4Key, Nvfp4Key
 from gemmtune.kernels.formats.int4.format import Int4Key
 from tests.kernels.formats.test_fp4 import every_weight
-from tests.samples import random_weights
+from tests.kernels import sweep
+from tests.kernels.ops.test_moe import Layer
+from tests.samples import MI300, random_weights
 from gemmtune.kernels.core.problem import Problem
 from tests.samples import assert_product
 
@@ -44,6 +50,27 @@ for format in ("mxfp4", "nvfp4"):
     instance.bind(Problem(w.key, 128), 1, (x, w.data, None, y))(x, w.data, None, y)
     assert torch.equal(y, values.T.half())
     print(format)
+
+devices.describe = lambda device: MI300
+for key, m, name in [
+    (GroupedKey(70, 160, experts=3, weights="mxfp4"), 40, "triton-16x64x128-w4-s2"),
+    (GroupedKey(9, 48, experts=8, weights="nvfp4"), 5, "triton-32x128x128-w8-s2"),
+    (GroupedKey(70, 160, groups="70x48+9x160", weights="nvfp4"), 21, "triton-16x128x128-w8-s2"),
+]:
+    sweep.check(key, m, Config(name), cpu)
+    print(name)
+
+w, x, counts = quantize_fp4(torch.randn(4, 8, 128).half()), torch.randn(20, 128).half(), [-5, 9, 2**40, 2**62]
+assert_product(grouped_gemm(x, w, torch.tensor(counts))[9:], x[9:], w.dequantize(torch.float32)[2])
+
+ids = [[0, -1, 3]] * 17 + [[1, 99, 0]]
+for options in [
+    {"format": "mxfp4", "width": 96, "activation": "swigluoai", "interleaved": True},
+    {"format": "nvfp4", "width": 128},
+    {"format": "int4", "width": 32},
+]:
+    Layer.random(cpu, ids, bias=True, **options).check(config=Config("triton-16x128x128-w8-s2"))
+    print(options["format"])
 """
 
 
@@ -53,7 +80,7 @@ for format in ("mxfp4", "nvfp4"):
     reason="Triton 3.6's interpreter needs a NumPy before 2.4",
 )
 def test_the_interpreted_kernel_matches_float64():
-    assert len(python("-c", INTERPRET, TRITON_INTERPRET="1").split()) == 8
+    assert len(python("-c", INTERPRET, TRITON_INTERPRET="1").split()) == 14
 
 
 @pytest.mark.parametrize(
@@ -79,6 +106,26 @@ def test_the_kernel_compiles_for_gfx942(position, key):
     kernel = triton.compile(source, GPUTarget("hip", "gfx942", 64), options)
     assert "v_mfma" in kernel.asm["amdgcn"]
     assert kernel.metadata.shared <= 64 << 10
+
+
+@pytest.mark.parametrize(
+    ("position", "interleaved", "absent"), [(-1, False, ("residual", "scatter", "factors")), (0, True, ("gather",))]
+)
+def test_the_stacked_kernel_compiles_for_gfx942(position, interleaved, absent):
+    from triton.backends.compiler import GPUTarget
+
+    from gemmtune.kernels.families.triton.stacked_loop import stacked_gemm
+
+    key = GroupedKey(5760, 2880, "bf16", experts=32, weights="mxfp4")
+    instance = catalog.competitors(key, MI300)[position]
+    constants = instance.constants(key.dense()) | dict.fromkeys(absent)
+    constants |= {"EXPERTS": 32, "ACTIVATION": "swigluoai" if interleaved else "silu", "INTERLEAVED": interleaved}
+    types = dict.fromkeys(("x", "out", "bias", "residual"), "*bf16") | {"w": "*u8", "factors": "*fp32", "m": "i32"}
+    types |= dict.fromkeys(("counts", "gather", "scatter"), "*i32")
+    types = {name: "constexpr" if name in constants else types.get(name, "i64") for name in stacked_gemm.arg_names}
+    options = {"num_warps": instance.warps, "num_stages": instance.stages, "enable_fp_fusion": True}
+    source = triton.compiler.ASTSource(stacked_gemm, types, constants)
+    assert triton.compile(source, GPUTarget("hip", "gfx942", 64), options).metadata.shared <= 64 << 10
 
 
 class Kernel:
