@@ -12,6 +12,8 @@ from gemmtune.tuner.measure.workloads.grouped import GroupedWorkload
 
 WORKLOADS = {
     "int8": ("72x200", "--op int8 --dtype bf16", "floor"),
+    "nvfp4": ("72x208", "--op nvfp4", "floor"),
+    "mxfp4 experts": ("72x160", "--op grouped --field experts=4 --field weights=mxfp4", "loop"),
     "experts": ("72x256", "--op grouped --field experts=4", "loop"),
     "moe up": ("128x256", "--op moe --field experts=4 --field top_k=2", "floor"),
     "list": ("72x100+9x256", "--op grouped --field bits=16", "loop"),
@@ -39,14 +41,14 @@ def test_an_operation_is_tuned_queried_verified_and_served(run, in_process, tmp_
 
 def test_one_run_tunes_them_all_into_one_table_and_report(run, tmp_path):
     (tmp_path / "shapes.csv").write_text(
-        "op,M,N,K,experts,batch\nint8,2,64,256\ngrouped,2,64,256,4\nbatched,2,64,256,,3\nint4x4,2,64,256\n"
+        "op,M,N,K,experts,batch\nint8,2,64,256\ngrouped,2,64,256,4\nmxfp4,2,64,256\nbatched,2,64,256,,3\nint4x4,2,64,256\n"
     )
     (tmp_path / "job.toml").write_text(
         'trials = 2\ndevices = "cpu"\n[output]\ntable = "table.json"\n[[tune]]\nsources = "shapes.csv"'
     )
     run("nightly job.toml")
     entries = json.loads((tmp_path / "table.json").read_text())["entries"]
-    assert sorted(entry["op"] for entry in entries) == ["batched", "grouped", "int4x4", "int8"]
+    assert sorted(entry["op"] for entry in entries) == ["batched", "grouped", "int4x4", "int8", "mxfp4"]
     run("report -o report.html")
     assert all(word in (tmp_path / "report.html").read_text() for word in ("experts=4", "batch=3", "int4x4", "int8"))
 

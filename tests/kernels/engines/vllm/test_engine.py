@@ -29,7 +29,7 @@ GPTQ, AWQ = Checkpoint(), Checkpoint("awq", symmetric=False)
 COMPRESSED = Checkpoint("compressed-tensors", symmetric=False)
 GPT_OSS, BF16 = Fp4Checkpoint("gpt-oss"), {"dtype": "bfloat16"}  # vLLM runs it in no other.
 FP4 = "GemmtuneFp4LinearMethod"
-MIXED = LibraryCheckpoint("NVFP4", "MXFP4A16", "W4AFP8 pack-quantized")
+MIXED = LibraryCheckpoint("W4AFP8 pack-quantized", "NVFP4", "MXFP4A16")
 MODELOPT = LibraryCheckpoint(*["ModelOpt"] * 3)
 HAS_ACT_ORDER = VERSION.startswith("0.26.")
 
@@ -63,7 +63,7 @@ JOBS = {
     "gpt-oss": Job(GPT_OSS, (EXPERTS,), FORCED | {"GEMMTUNE_RECORD": "oss.csv"}, BF16),
     "gpt-oss, two ranks": Job(GPT_OSS, (EXPERTS,), FORCED | {"GEMMTUNE_RECORD": "oss2.csv"}, BF16 | TWO_RANKS),
     **{f"{form} experts": Job(Fp4Checkpoint(form), (EXPERTS,)) for form in ("mxfp4", "nvfp4", "modelopt")},
-    "FP4 and W4A8, two ranks": Job(MIXED, (FP4, FP4, FP4, OURS), options=TWO_RANKS),
+    "FP4 and W4A8, two ranks": Job(MIXED, (OURS, OURS, FP4, FP4), options=TWO_RANKS),
     "modelopt, reloaded": Job(MODELOPT, (FP4,) * 4, reload=replace(MODELOPT, seed=1)),
     "reloaded": Job(AWQ, reload=replace(AWQ, seed=1)),
     "not forced": Job(GPTQ, (OWN,) * 4, {}),
