@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemmtune_dequantize(const 
   __syncthreads();
 
   Decoder decoder;
-  decoder.load(tile, warp);
+  decoder.load(tile, threadIdx.x);
   UNROLL for (int mma = 0; mma < Decoder::TILE_K / 16; mma++) {
     u32 a[4];
     decoder.decode(mma, a);

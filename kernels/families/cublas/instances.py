@@ -93,7 +93,8 @@ def _source(binding: Binding[DenseKey]) -> compiler.Source:
 
 
 def _dequantizer(binding: Binding[DenseKey], key: DenseKey) -> AuxiliaryKernel:
-    return AuxiliaryKernel(_source(binding), THREADS, {**binding.constants(key), "BLOCK_K": TILE_K, "EVEN_N": 0})
+    fixed = {"BLOCK_M": 0, "BLOCK_K": TILE_K, "N_FRAGMENTS": 1, "PAIRED_TILES": 0}  # which decoders read of a main loop
+    return AuxiliaryKernel(_source(binding), THREADS, {**binding.constants(key), **fixed})
 
 
 def _make_handle(device: torch.device) -> None:
