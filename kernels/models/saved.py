@@ -18,8 +18,9 @@ _ACTIVATIONS = (None, "fp8")
 def layout_of(w: PackedWeight, activations: str | None = None) -> torch.Tensor:
     fields = [LAYOUT_VERSION, w.n, w.k, _DTYPES.index(w.dtype), w.group_size, w.zero_points]
     later = [_FORMATS.index((w.format, type(w))), _ACTIVATIONS.index(activations)]
-    fields += later if activations else later[:1] if later[0] else []  # The first release reads what it could write.
-    return torch.tensor(fields, dtype=torch.int32, device="cpu")
+    while later and not later[-1]:  # Defaults are left out, so that the first release reads an int4 layer.
+        later.pop()
+    return torch.tensor(fields + later, dtype=torch.int32, device="cpu")
 
 
 def restore(packed: torch.Tensor | None, layout: torch.Tensor | None) -> PackedWeight:

@@ -75,9 +75,8 @@ class StoredLayers:
             if self.reader.is_packed:
                 return slot.layer(*self.reader.packed(name, slot.shape, dtype, device), bias)
             codes = self.reader.codes(name, slot.name, slot.shape, device)
-            return slot.layer(
-                *(pack_codes(codes, dtype) if isinstance(codes, Codes) else (codes.pack(dtype), None)), bias
-            )
+            w, order = pack_codes(codes, dtype) if isinstance(codes, Codes) else (codes.pack(dtype), None)
+            return slot.layer(w, order, bias)
 
     def _stack(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> PackedLayer:
         (count, n, k), parts = slot.shape, next(iter(self._sources[slot])).parts

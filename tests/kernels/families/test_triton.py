@@ -74,6 +74,7 @@ for options in [
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real kernels are tested on this machine")
 @pytest.mark.skipif(
     triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",

@@ -126,8 +126,9 @@ def _shape(gemm: Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> Co
 def _asked_for(scheme: Scheme, keys: KeyMaker) -> Scheme:
     """The caller's weight format outranks the config's. FP4 and integers share no settings."""
     asked = str(keys.given.get("weights") or keys.op)
-    is_left_open = asked == keys.op and asked in (Int4Key.op, GroupedKey.op, MoeKey.op)
-    return FP4_SCHEMES.get(asked, scheme if is_left_open or not scheme.floats else _UNQUANTISED)
+    if asked == scheme.format or (asked == keys.op and asked in (Int4Key.op, GroupedKey.op, MoeKey.op)):
+        return scheme
+    return FP4_SCHEMES.get(asked, _UNQUANTISED if scheme.floats else scheme)
 
 
 def _padded(gemm: Gemm, tp: int) -> Gemm:
