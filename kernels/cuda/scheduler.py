@@ -119,7 +119,6 @@ class SerialSplit(NamedTuple):
     split_tiles: int
     owner_steps: int
     helper_steps: int
-    kbatch: int
     part_steps: int
     longer_parts: int
 
@@ -133,9 +132,7 @@ class SerialScheduler(NamedTuple):
     def split(self, tiles: Tiles) -> SerialSplit:
         count, steps = tiles.m_blocks * tiles.n_blocks, tiles.steps
         parts = min(self.kbatch, steps)
-        return SerialSplit(
-            tiles.m_blocks, tiles.n_blocks, steps, count, 0, steps, 0, parts, steps // parts, steps % parts
-        )
+        return SerialSplit(tiles.m_blocks, tiles.n_blocks, steps, count, 0, steps, 0, steps // parts, steps % parts)
 
     def grid(self, tiles: Tiles, split: SerialSplit) -> Grid:
         return Grid(min(self.slots, split.whole_tiles), 1, 1, 0)

@@ -149,13 +149,13 @@ DEVICE void consume(const Arguments& args, Pipeline pipeline, int warp) {
   const auto compute = [&](const WorkTile& work, const Activations& x, const Weights& w, const Epilogue& out) {
     const int column = work.column + member / 4 * N_FRAGMENTS * TILE_N + member % 4 * 16;
     const auto sum = [&](Accumulator& into, const WorkTile& part) {
-      into.start(out, work.token, column, part.first + slice == 0);
       const RowScales row_scales(into, w, part, column);
       const int steps = part.last - part.first - slice;  // One of several problems may have none.
-      if (!SEVERAL_PROBLEMS || steps > 0) multiply(into, pipeline, x, work.token, steps, member);
+      if (!SEVERAL_PROBLEMS || SERIAL || steps > 0) multiply(into, pipeline, x, work.token, steps, member);
       row_scales.apply(into);
     };
     Accumulator sums;
+    sums.start(out, work.token, column, work.first + slice == 0);
 #if SERIAL
     args.scheduler.sum_parts(sums, work, sum);
 #elif STREAM_K
