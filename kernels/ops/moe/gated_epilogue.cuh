@@ -7,7 +7,8 @@
 
 DEVICE float gated(float gate, float up) {
   constexpr float OAI_LIMIT = 7, OAI_ALPHA = 1.702f;
-  if (SWIGLU_OAI) gate = min(gate, OAI_LIMIT), up = max(-OAI_LIMIT, min(up, OAI_LIMIT)) + 1;
+  const auto at_most = [](float v) { return v > OAI_LIMIT ? OAI_LIMIT : v; };  // min would hide a NaN.
+  if (SWIGLU_OAI) gate = at_most(gate), up = 1 - at_most(-at_most(up));
   return __fdividef(gate, 1 + __expf(-(SWIGLU_OAI ? OAI_ALPHA : 1) * gate)) * up;
 }
 

@@ -1,7 +1,8 @@
 """One of a layer's two GEMMs, as an operation."""
 
+import inspect
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -106,8 +107,11 @@ def _run(
     return _call((x, w, bias, *routes), key, role, custom_ops.config_of(instance, kbatch))
 
 
-def _empty(x: Tensor, w: Tensor, bias: Tensor | None, routes: list[Tensor], n: int, *rest: object) -> Tensor:
-    return x.new_empty(routes[1].shape[0], n if UNFUSED in rest else n // 2)
+def _empty(*arguments: Any) -> Tensor:
+    given = inspect.signature(_run).bind(*arguments).arguments
+    width = given["n"] if given["activation"] == UNFUSED else given["n"] // 2
+    result: Tensor = given["x"].new_empty(Routes(*given["routes"]).tokens.shape[0], width)
+    return result
 
 
 PROJECTION = Projection()

@@ -1,7 +1,6 @@
 """`fused_moe` against a float64 layer, on the CPU, in the emulator and on a GPU."""
 
 import json
-import os
 from dataclasses import dataclass, replace
 
 import pytest
@@ -195,7 +194,7 @@ def test_the_routing_is_recorded_for_each_layer(device, tmp_path, monkeypatch):
     for layer in (*layers, layers[0]):
         layer.check()
     for _ in range(2):
-        histogram.recorder(path, os.getpid()).flush()
+        histogram.recorder(path).flush()
     lines = (tmp_path / "routing.json").read_text().splitlines()
     assert list(map(json.loads, lines)) == [[4, 2, 0, 0, 0], [0, 0, 0, 1, 1]]
 
