@@ -22,10 +22,7 @@ class StackedLinear(PackedLayer):
 
     @property
     def key(self) -> MoeKey:
-        return self.role.key(self._weight)
-
-    def _can_take_activations(self) -> bool:
-        return False
+        return self.role._replace(activations=self.activations or "").key(self._weight)
 
     @property
     def stack(self) -> PackedWeight:
@@ -67,7 +64,7 @@ def routed_experts(
     expert_map: Tensor | None = None,
 ) -> Tensor:
     """`fused_moe` on these layers."""
-    if up.order is None and down.order is None:
+    if up.order is None and down.order is None and up.activations == down.activations:
         return fused_moe(
             *(x, up.stack, down.stack, topk_weights, topk_ids),
             w13_bias=up.bias,
@@ -75,10 +72,12 @@ def routed_experts(
             activation=activation,
             interleaved=interleaved,
             expert_map=expert_map,
+            activations=up.activations,
         )
     # With act-order each expert has its own order of columns, which no kernel's gather can follow.
     routes = route(topk_ids, topk_weights, expert_map, len(up.packed))
-    up_role, down_role = roles(up.stack, topk_ids.shape[1], activation, interleaved, expert_map)
+    up_role, down_role = roles(up.stack, topk_ids.shape[1], activation, interleaved, expert_map, up.activations)
+    down_role = down_role._replace(activations=down.activations or "")
     rows = torch.arange(routes.tokens.shape[0], dtype=torch.int32, device=x.device)
     experts = torch.searchsorted(routes.counts.cumsum(0), rows, right=True).clamp(max=len(up.packed) - 1)
 

@@ -58,7 +58,7 @@ class StoredLayers:
     def layer(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> PackedLayer:
         layer, (name, *_) = self._layer(slot, dtype, device), self._sources[slot].values()
         if notice := layer.ask_for(self.reader.activations(name, name if slot.is_stack else slot.name)):
-            self._warn_once(f"{notice}, in experts and off Hopper GPUs")
+            self._warn_once(f"{notice}, off Hopper GPUs")
         return layer
 
     def _warn_once(self, notice: str) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
 from gemmtune.kernels.engines.vllm.fp4_stack import FP4_METHODS, GPT_OSS, Fp4Stack
-from gemmtune.kernels.engines.vllm.loaded_stack import COMPRESSED, METHODS, LoadedStack
+from gemmtune.kernels.engines.vllm.loaded_stack import COMPRESSED, METHODS, W4A8, LoadedStack
 from gemmtune.kernels.engines.vllm.policy import Kind, Matchup
 from gemmtune.kernels.engines.vllm.replacement import Replacement
 from gemmtune.kernels.models.experts import Gate, StackedLinear, routed_experts
@@ -81,6 +81,9 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
         packed = {each.name: each.pack(self.moe.in_dtype) for each in stacks}
         up, down = packed.values()
         up.role, down.role = roles(up.weight, layer.top_k, *GATES[layer.activation.value], layer.expert_map)
+        for each in packed.values():
+            if notice := each.ask_for("fp8" if type(self.own).__name__ == W4A8 else None):
+                self.note = f"In some layers {notice}."
         return packed
 
     def _sources(self, layer: nn.Module) -> list[str]:

@@ -13,7 +13,8 @@ from gemmtune.kernels.models.formats import decode_awq, decode_compressed
 
 GPTQ, AWQ = "AutoGPTQMoEMethod", "AutoAWQMoEMethod"
 WNA16 = "MoeWNA16Method"  # for GPTQ and AWQ where Marlin cannot serve, as when a group is split between ranks
-COMPRESSED = ("CompressedTensorsWNA16MarlinMoEMethod", "CompressedTensorsWNA16MoEMethod")
+W4A8 = "CompressedTensorsW4A8Fp8MoEMethod"
+COMPRESSED = ("CompressedTensorsWNA16MarlinMoEMethod", "CompressedTensorsWNA16MoEMethod", W4A8)
 METHODS = (GPTQ, AWQ, WNA16, *COMPRESSED)
 BYTES_AT_ONCE = 1 << 28
 
@@ -65,7 +66,7 @@ class LoadedStack:
     def _read(self, leaf: str, experts: slice) -> Tensor:
         parameter = getattr(self.layer, self.prefix + leaf)
         data: Tensor = parameter.data[experts]
-        return (data.mT if parameter.is_transposed else data).flatten(0, 1)
+        return (data.mT if self._format != W4A8 and parameter.is_transposed else data).flatten(0, 1)
 
     @property
     def _format(self) -> str:

@@ -40,6 +40,13 @@ def test_each_token_gets_the_weighted_sum_of_its_experts(stacks, ids, device):
     torch.testing.assert_close(y, expected.half(), atol=0.002, rtol=0.002)
 
 
+def test_experts_take_the_activations_that_they_ask_for(emulated):
+    (up, down), inputs = (stack(n, 128, "cpu") for n in (256, 128)), routing([[2, 0], [0, 1]], "cpu")
+    plain = routed_experts(inputs[0], up, down, *inputs[1:])
+    assert [each.ask_for("fp8") or each.key.activations for each in (up, down)] == ["fp8", "fp8"]
+    assert 0 < (routed_experts(inputs[0], up, down, *inputs[1:]) - plain).norm() / plain.norm() < 0.01
+
+
 def test_it_compiles_to_one_graph(stacks, device):
     x, *routes = routing([[2, 0], [0, 1]], device)
     torch.compiler.reset()

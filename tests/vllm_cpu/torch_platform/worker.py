@@ -7,6 +7,7 @@ from vllm.compilation.passes.utility.fix_functionalization import FixFunctionali
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.kernels.linear import MarlinMxFp4LinearKernel, MarlinNvFp4LinearKernel
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt4
+from vllm.model_executor.layers.fused_moe.experts.cutlass_moe import CutlassExpertsW4A8Fp8
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
@@ -47,7 +48,8 @@ class TorchWorker(CPUWorker):
         types = [scalar_types.uint4, scalar_types.uint4b8, scalar_types.uint8b128]
         marlin_utils.query_marlin_supported_quant_types = lambda *_, **__: types
         AutoAWQConfig.get_min_capability = staticmethod(lambda: -1)
-        CPUExpertsInt4.is_supported_config = staticmethod(lambda *_, **__: (True, None))
+        for experts in (CPUExpertsInt4, CutlassExpertsW4A8Fp8):
+            experts.is_supported_config = staticmethod(lambda *_, **__: (True, None))
         # Likewise for FP4 experts, which then have Marlin's padding.
         MarlinExperts.is_supported_config = staticmethod(
             lambda _, moe, weights, *__: (weights.dtype == FP4_DTYPE, None)

@@ -103,7 +103,7 @@ def _shape(gemm: Gemm, count: int, tp: int, dtype: Stated, keys: KeyMaker) -> Co
     shards = [shard(part, tp) for part in gemm.parts]
     n, k = sum(n for n, _ in shards), shards[0][1]
     stated: Stated = *dtype, ("experts", first.experts), *(first.role if op == MoeKey.op else ())
-    if scheme.activations and op == scheme.format:
+    if scheme.activations and op in (scheme.format, MoeKey.op):
         stated = *stated, ("activations", scheme.activations)
     top_k = 0 if op == MoeKey.op else first.top_k  # Its M is the tokens already.
     if scheme.floats:

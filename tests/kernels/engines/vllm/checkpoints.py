@@ -25,6 +25,7 @@ class Checkpoint:
     act_order: bool = False
     experts: bool = False
     expert_size: int = 128
+    fp8: bool = False  # compressed-tensors' W4A8
     uneven: bool = False  # One input of each layer moves to another group.
     seed: int = 0
 
@@ -49,7 +50,7 @@ class Checkpoint:
         return AutoModelForCausalLM.from_pretrained(folder / "dense", dtype=torch.float32)
 
     def _sample(self, n, k, orders):
-        sample = Sample.random(n, k, GROUP, self.symmetric, self.act_order, self.bits)
+        sample = Sample.random(n, k, 128 if self.fp8 else GROUP, self.symmetric, self.act_order, self.bits)
         sample.scales *= 3
         if self.uneven:
             sample.g_idx[sample.g_idx.argmax()] = 0
@@ -66,6 +67,9 @@ class Checkpoint:
         if self.form == "compressed-tensors":
             weights = {"num_bits": self.bits, "type": "int", "strategy": "group", "group_size": GROUP}
             group = {"targets": ["Linear"], "weights": weights | {"symmetric": self.symmetric}}
+            if self.fp8:
+                group["weights"]["group_size"] = 128
+                group["input_activations"] = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
             return SETTINGS[self.form] | {"config_groups": {"all": group}, "ignore": ["lm_head", "re:.*mlp.gate$"]}
         gptq = {"sym": True, "desc_act": self.act_order} if self.form == "gptq" else {}
         return SETTINGS[self.form] | {"bits": self.bits, "group_size": GROUP} | gptq

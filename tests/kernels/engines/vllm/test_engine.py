@@ -55,6 +55,7 @@ JOBS = {
     "gptq, 8 bits": Job(Checkpoint(bits=8)),
     "awq experts": moe(AWQ),
     "compressed-tensors experts": moe(COMPRESSED),
+    "W4A8 experts": moe(Checkpoint("compressed-tensors", expert_size=256, fp8=True)),
     "gptq experts, two ranks": moe(GPTQ, variables=FORCED | {"GEMMTUNE_RECORD": "ranks.csv"}, options=TWO_RANKS),
     "a group split between ranks": moe(
         replace(AWQ, expert_size=3 * GROUP), variables=FORCED | {"GEMMTUNE_RECORD": "split.csv"}, options=TWO_RANKS
@@ -168,15 +169,22 @@ def test_a_compiled_graph_is_reused_only_for_the_same_kernels(served):
 
 
 @pytest.mark.parametrize(
-    ("name", "tp"), [("awq", 1), ("gptq experts, two ranks", 2), ("a group split between ranks", 2)]
+    ("name", "tp"),
+    [
+        ("awq", 1),
+        ("gptq experts, two ranks", 2),
+        ("a group split between ranks", 2),
+        ("gpt-oss", 1),
+        ("gpt-oss, two ranks", 2),
+    ],
 )
 def test_the_engine_records_exactly_the_keys_that_shapes_lists(served, run, name, tp):
     def keys(source):
         listed = json.loads(run(f"shapes {source} --json").out)
-        about_calls = {"m", "count", "tp", "top_k", "layers", "captured", "misses"}
+        about_calls = {"m", "count", "tp", "layers", "captured", "misses"}
         return {frozenset((field, each[field]) for field in each.keys() - about_calls) for each in listed}
 
     assert served[name]
     recorded = keys(served.home / JOBS[name].variables["GEMMTUNE_RECORD"])
-    assert len(recorded) == 4
+    assert len(recorded) == len(JOBS[name].kernels) + JOBS[name].kernels.count(EXPERTS)
     assert recorded == keys(f"{served.folders[JOBS[name].checkpoint]} --tp {tp}")
