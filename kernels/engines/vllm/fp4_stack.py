@@ -23,6 +23,7 @@ GPT_OSS = "GptOssMxfp4MoEMethod"
 FP4_METHODS = {
     GPT_OSS: Leaves("weight"),
     "CompressedTensorsW4A4Mxfp4MoEMethod": Leaves("weight_packed"),
+    "PackedMxfp4MoEMethod": Leaves("weight_packed"),  # in later releases, where no activations are named
     "CompressedTensorsW4A4Nvfp4MoEMethod": Leaves("weight_packed", "weight_global_scale", divides=True),
     "ModelOptNvFp4FusedMoE": Leaves("weight", "weight_scale_2"),
 }

@@ -28,8 +28,8 @@ struct GatedEpilogue : BiasEpilogue<COLUMN_GAP> {
   // Every lane of the warp calls this.
   DEVICE void store(int token, int column, float4 sums) const {
     const int width = n / 2;
-    const bool is_high =
-        PAIRED_TILES && lane_id() >= 16;  // Those lanes finish the second token, and the low the first.
+    // The low lanes finish the first of two tokens, and the high lanes the second.
+    const bool is_high = PAIRED_TILES && lane_id() >= 16;
     column = column / 2 + (PAIRED_TILES ? lane_id() % 16 / 4 * 2 : lane_id() / 4);
     const int row = token + lane_id() % 4 * 2 + is_high, rows_left = column < width ? m - row : 0;
     u16* target = values + (u64)row * width + column;

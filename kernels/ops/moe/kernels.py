@@ -22,7 +22,7 @@ from gemmtune.kernels.cuda.launch_spec import Pointer, Struct
 from gemmtune.kernels.families.binding import Binding, MainLoop, Matrix
 from gemmtune.kernels.families.cpu import instances as cpu
 from gemmtune.kernels.families.hopper.fp8 import Fp8Binding
-from gemmtune.kernels.families.instance import Family, Kernels, Launch, Operands
+from gemmtune.kernels.families.instance import Family, Instance, Kernels, Launch, Operands
 from gemmtune.kernels.families.nvrtc import NvrtcInstance
 from gemmtune.kernels.families.strides import Layout, aligned
 from gemmtune.kernels.families.triton import stacked as triton
@@ -36,7 +36,6 @@ X, W, BIAS, COUNTS, TOKENS, SLOTS, WEIGHTS, OUT = range(8)
 _HERE = Path(__file__).parent
 _GATED = CudaType("GatedEpilogue", _HERE / "gated_epilogue.cuh")
 _SCATTER = CudaType("ScatterEpilogue", _HERE / "scatter_epilogue.cuh")
-_SPILLS = "ampere-96x256x128-w2-s3"  # It has five registers to spare before tiles are paired.
 
 
 def kernels(key: MoeKey) -> Kernels:
@@ -54,20 +53,24 @@ def _kernels(key_type: type[DenseKey] | None, epilogue: CudaType, pairs_tiles: b
         cuda = grouped.cuda_families(MoeBinding(key_type.format if key_type else None, epilogue), key_type)
         portable = [triton.family(_on_triton)] if key_type and key_type.op in TRITON_FORMATS else []
         found = Kernels(*cuda, *portable, cpu.family(_on_cpu))
-    return Kernels(*map(_with_whole_pairs, found.families), needs=found.needs) if pairs_tiles else found
+
+    def suited(family: Family) -> Family:
+        return replace(family, instances=lambda: (x for x in family.instances() if _suits(x, epilogue, pairs_tiles)))
+
+    return Kernels(*map(suited, found.families), needs=found.needs)
 
 
 def _pairs_tiles(key: MoeKey) -> bool:
     return key.activation != UNFUSED and not key.interleaved
 
 
-def _with_whole_pairs(family: Family) -> Family:
-    def fits(instance: object) -> bool:
-        return not isinstance(instance, NvrtcInstance | triton.StackedInstance) or (
-            instance.block_n % (2 * TILE_N) == 0 and instance.name != _SPILLS
-        )
-
-    return replace(family, instances=lambda: filter(fits, family.instances()))
+def _suits(instance: Instance[MoeKey], epilogue: CudaType, pairs_tiles: bool) -> bool:
+    """Paired tiles need an even number of them. The other two limits leave out what would spill."""
+    if not isinstance(instance, NvrtcInstance | triton.StackedInstance):
+        return True
+    if pairs_tiles:
+        return instance.block_n % (2 * TILE_N) == 0 and instance.name != "ampere-96x256x128-w2-s3"
+    return epilogue != _SCATTER or instance.block_m < 256
 
 
 class MoeBinding(grouped.ProblemsBinding[MoeKey]):
