@@ -22,3 +22,13 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_operations_examples_run():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/operations.md").read_text(encoding="utf-8"), re.S)
+    names = {}
+    exec(blocks[0], names)
+    for block in blocks[1:]:
+        exec(block, names)
+        results = names.pop("ys", None) or [names.pop("y")]
+        assert all(each.isfinite().all() for each in results)
