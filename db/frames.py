@@ -66,9 +66,8 @@ def measurements(
         raise InputError(f"there is no stage {stage!r}; choose from {', '.join(STAGES)}")
     conditions = [table[name] == value for name, value in (("stage", stage), ("instance", instance)) if value]
     if m is not None:
-        conditions.append(
-            table.m.in_([query.whole("M", each) for each in np.ravel(list(m) if isinstance(m, Set) else m).tolist()])
-        )
+        ms = m if isinstance(m, Set) else np.ravel(m).tolist()
+        conditions.append(table.m.in_([query.whole("M", each) for each in ms]))
     with database.reading() as connection:
         if run is not None:
             uuid = decisions.run_end(connection, str(run), database.name).uuid
