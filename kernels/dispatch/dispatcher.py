@@ -78,10 +78,10 @@ class Dispatcher:
         if not (key := self.served_key(key)).batch_invariant:
             return None
         entries = (entry for table in self.tables for entry in table.entries_for(key, device))
-        usable = (
-            name for name in map(orders.order_of, entries) if name and catalog.competitors(key, device, None, name)
-        )
-        return next(usable, None) or orders.default_order(key, device)
+        for order in filter(None, map(orders.order_of, entries)):
+            if catalog.competitors(key, device, None, order):
+                return order
+        return orders.default_order(key, device)
 
     def resolve(self, problem: Problem[Key], device: Device, in_order: str | None = None) -> Config:
         return next(self.choices(problem, device, in_order)).config

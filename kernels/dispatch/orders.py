@@ -43,17 +43,14 @@ def default_order(key: Key, device: Device) -> str:
     names, ms = available(key, device), spread_of_m(key)
     if len(names) == 1:
         return names[0]
-    lost = losses([expected_times(Problem(key, m), device, names) for m in ms], [1] * len(ms))
+    times = [{name: next(iter(ranked(Problem(key, m), device, None, name).values())) for name in names} for m in ms]
+    lost = losses(times, [1] * len(ms))
     return min(lost, key=lost.__getitem__)
 
 
 def spread_of_m(key: Key) -> list[int]:
     """A few M that stand for all. Half are of decode, unless a token makes several rows."""
     return [1, *(m for m in (16 << 2 * step for step in range(13)) if m <= key.buckets[-1])]
-
-
-def expected_times(problem: Problem[Key], device: Device, names: Sequence[str], family: str | None = None) -> Times:
-    return {name: next(iter(ranked(problem, device, family, name).values())) for name in names}
 
 
 def losses(times: Sequence[Times], weights: Sequence[float]) -> dict[str, float]:

@@ -47,18 +47,12 @@ class KeyTuner:
 
     def in_order(self, key: Key, cells: Sequence[Cell], previous: Entry | None, is_new: bool = False) -> "KeyTuner":
         """The tuner for a batch-invariant key. It keeps the order of summation of `previous`, unless `is_new`."""
-        device, family, order = (
-            self.worker.environment.device,
-            self.strategy.family,
-            previous and orders.order_of(previous),
-        )
+        device, family = self.worker.environment.device, self.strategy.family
+        order = orders.order_of(previous) if previous else None
         if previous is None or is_new:
-
-            def is_barred(config: Config) -> bool:
-                return self.is_denied(key, config) or self.has_failed(key, config)
-
+            is_barred = functools.partial(self._is_barred, key)
+            choice = OrderChoice(key, self.worker, self.ranker or Ranker([]), family, is_barred)
             try:
-                choice = OrderChoice(key, self.worker, self.ranker or Ranker([]), family, is_barred)
                 order = choice.best(cells, serving=order or self.defaults.order(key, device))
             except InputError as error:  # The run's other keys go on.
                 raise TuningError(str(error)) from None
@@ -130,9 +124,12 @@ class KeyTuner:
             for row in runnable
         ]
 
+    def _is_barred(self, key: Key, config: Config) -> bool:
+        return self.has_failed(key, config) or self.is_denied(key, config)
+
     def _stand_ins(self, key: Key, rows: Sequence[Row]) -> Iterator[Row]:
         """A config that has failed at one M serves no other. The nearest row that is sound lends its own."""
-        sound = [row for row in rows if not (self.has_failed(key, row.config) or self.is_denied(key, row.config))]
+        sound = [row for row in rows if not self._is_barred(key, row.config)]
         if not sound:
             raise TuningError(f"every config that was chosen for {key} has failed at some M")
         for row in (row for row in rows if row not in sound):

@@ -186,6 +186,12 @@ def test_fused_moe_gives_a_token_the_same_bits_in_any_batch(device):
     assert has_equal_bits_from_experts(device, (1, 70), activation="swigluoai", interleaved=True)
 
 
+@pytest.mark.usefixtures("emulated")
+def test_emulated_fused_moe_does_so_too():
+    set_batch_invariant(True)
+    assert has_equal_bits_from_experts(CPU, (1, 100))
+
+
 @pytest.mark.parametrize("device", [H100, A100, MI300], ids=lambda each: each.arch)
 def test_every_choice_at_every_m_has_one_order(device):
     serving, key = Dispatcher(batch_invariant=True), KEY.as_batch_invariant()
