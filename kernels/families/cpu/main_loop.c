@@ -8,7 +8,8 @@
 #include "micro_kernel.h"
 
 enum { TASKS_A_THREAD = 4 };
-enum { MIN_TILES_FOR_THREADS = 32 };  // times tokens. Less work than that is over in microseconds.
+// Tiles times tokens. Less work than this is over in microseconds, and each wait for other threads risks a time slice.
+enum { MIN_READS_FOR_THREADS = 256, MIN_PRODUCTS_FOR_THREADS = 32 };
 
 // native.py fills this as an array of 64-bit integers.
 typedef struct {
@@ -47,9 +48,9 @@ static void read_activations(const Arguments* a, const Block* b, int64_t k_tile)
 
 // One thread's task: up to block_n columns by one part of K. They share block_m by block_k activations at a time,
 // in cache. Fewer tokens go further along K, since weights stream fastest in the order that they are stored in.
-static void multiply_part(const Arguments* a, const Block* b, int64_t first_n, int64_t part) {
+static void multiply_part(const Arguments* a, const Block* b, int64_t first_n, int64_t last_n, int64_t part) {
   const Weights* w = &a->weights;
-  const int64_t last_n = min(first_n + b->task_tiles, b->n_tiles), tile_totals = TILE_FRAGMENTS * b->m;
+  const int64_t tile_totals = TILE_FRAGMENTS * b->m;
   const int64_t part_end = b->k_tiles * (part + 1) / a->parts, depth = a->block_m / b->m * a->block_k / TILE_K;
   Columns* totals = b->totals + part * b->n_tiles * tile_totals;
   memset(totals + first_n * tile_totals, 0, (last_n - first_n) * tile_totals * sizeof(Columns));
@@ -66,10 +67,11 @@ static void multiply_part(const Arguments* a, const Block* b, int64_t first_n, i
 }
 
 // Adds the parts and then the addends, and rounds once.
-static void write_outputs(const Arguments* a, const Block* b, int64_t fragment) {
+static void write_outputs(const Arguments* a, const Block* b, int64_t first_n, int64_t last_n) {
   const Words interleaved = lane_numbers() / 2 + lane_numbers() % 2 * LANES;
   for (int64_t t = 0, row = b->first_row; t < b->m; t++, row++) {
-    for (int64_t v = 0, n = fragment * FRAGMENT_N; v < VECTORS && n < a->n; v++, n += LANES) {
+    for (int64_t n = first_n * TILE_N; n < min(last_n * TILE_N, a->n); n += LANES) {
+      const int64_t fragment = n / FRAGMENT_N, v = n / LANES % VECTORS;
       Floats sum = {0};
       for (int64_t part = 0; part < a->parts; part++) {
         const Floats* pairs = b->totals[(part * b->n_tiles * TILE_FRAGMENTS + fragment) * b->m + t] + v / 2 * 2;
@@ -81,28 +83,42 @@ static void write_outputs(const Arguments* a, const Block* b, int64_t fragment) 
   }
 }
 
+static void multiply_block(const Arguments* a, const Block* b) {
+  const bool shares_reads = b->m * b->k_tiles >= MIN_READS_FOR_THREADS;
+  const bool shares_products = b->m * b->n_tiles * b->k_tiles >= MIN_PRODUCTS_FOR_THREADS;
+#pragma omp parallel for num_threads(a->threads) if (shares_reads)
+  for (int64_t k = 0; k < b->k_tiles; k++) read_activations(a, b, k);
+#pragma omp parallel num_threads(a->threads) if (shares_products)
+  {
+#pragma omp for collapse(2) schedule(dynamic) nowait
+    for (int64_t n = 0; n < b->n_tiles; n += b->task_tiles) {
+      for (int64_t part = 0; part < a->parts; part++) {
+        const int64_t last_n = min(n + b->task_tiles, b->n_tiles);
+        multiply_part(a, b, n, last_n, part);
+        if (a->parts == 1) write_outputs(a, b, n, last_n);
+      }
+    }
+    if (a->parts > 1) {
+#pragma omp barrier
+#pragma omp for nowait
+      for (int64_t n = 0; n < b->n_tiles; n++) write_outputs(a, b, n, n + 1);
+    }
+  }
+}
+
 // False if there is no memory for the scratch.
 bool gemm(const Arguments* a) {
   if (!a->m) return true;
   const int64_t n_tiles = ceil_div(a->n, TILE_N), k_tiles = ceil_div(a->k, TILE_K), rows = min(a->m, a->block_m);
-  const int64_t fragments = n_tiles * TILE_FRAGMENTS, is_large = rows * n_tiles * k_tiles >= MIN_TILES_FOR_THREADS;
   // A table serves any number of threads, so blocks shrink until each has a few tasks to even out their speeds.
   const int64_t tasks = a->threads > 1 ? a->threads * TASKS_A_THREAD : 1;
   const int64_t task_tiles = min(a->block_n / TILE_N, ceil_div(n_tiles * a->parts, tasks));
-  const size_t row_bytes = k_tiles * sizeof(Activations) + a->parts * fragments * sizeof(Columns);
+  const size_t row_bytes = k_tiles * sizeof(Activations) + a->parts * n_tiles * TILE_FRAGMENTS * sizeof(Columns);
   Activations* x = aligned_alloc(CACHE_LINE, rows * row_bytes);
   if (!x) return false;
-#pragma omp parallel num_threads(a->threads) if (is_large)
   for (int64_t row = 0; row < a->m; row += rows) {
     const Block block = {row, min(rows, a->m - row), n_tiles, k_tiles, task_tiles, x, (Columns*)(x + rows * k_tiles)};
-#pragma omp for
-    for (int64_t k = 0; k < k_tiles; k++) read_activations(a, &block, k);
-#pragma omp for collapse(2) schedule(dynamic)
-    for (int64_t n = 0; n < n_tiles; n += task_tiles) {
-      for (int64_t part = 0; part < a->parts; part++) multiply_part(a, &block, n, part);
-    }
-#pragma omp for nowait  // The next block's first barrier comes before it writes any totals.
-    for (int64_t fragment = 0; fragment < fragments; fragment++) write_outputs(a, &block, fragment);
+    multiply_block(a, &block);
   }
   free(x);
   return true;
