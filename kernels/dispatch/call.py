@@ -15,10 +15,11 @@ from torch import Tensor
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.cuda.devices import allocator
+from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.dispatch import dispatcher as serving
 from gemmtune.kernels.dispatch.dispatcher import Dispatcher
 from gemmtune.kernels.dispatch.operands import check, deliver, is_traced, storages
-from gemmtune.kernels.families.instance import Launch, Operands
+from gemmtune.kernels.families.instance import Instances, Launch, Operands
 from gemmtune.kernels.families.strides import ALIGNMENT
 
 MAX_PLANS = 1 << 15
@@ -35,6 +36,8 @@ class Output(NamedTuple):
 
 class Operation(ABC, Generic[Form]):
     """What a public function computes. Its first input is never None."""
+
+    instances: Instances = staticmethod(catalog.instances)
 
     @abstractmethod
     def outputs(self, inputs: Tensors, form: Form) -> Sequence[Output]:
@@ -131,7 +134,7 @@ def _plan(
     in_place = [out is not None and operation.can_write(out) for out in outs]
     bind = functools.partial(operation.bind, form) if isinstance(operation, Untuned) else None
     if problem := operation.problem(inputs, form):
-        bind = functools.partial(dispatcher.bind, problem, config=config)
+        bind = functools.partial(dispatcher.bind, problem, config=config, instances_of=operation.instances)
     if bind is None or device.type == "meta":
         plan: Plan = _zeroing(len(inputs)), allocators, [False] * len(outputs)
     else:

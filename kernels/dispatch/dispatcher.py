@@ -19,7 +19,7 @@ from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog, orders, traffic
 from gemmtune.kernels.dispatch.fallback import fallbacks, last_resorts
 from gemmtune.kernels.dispatch.table_warnings import TableWarnings
-from gemmtune.kernels.families.instance import Launch, Operands
+from gemmtune.kernels.families.instance import Instances, Launch, Operands
 
 SHIPPED_TABLE = Path(__file__).with_name("data") / "tables.json"
 
@@ -100,10 +100,16 @@ class Dispatcher:
         yield from map(Choice, fallbacks(problem, device, None, order))
         yield from map(Choice, last_resorts(problem, device, order))
 
-    def bind(self, problem: Problem[Key], operands: Operands, config: Config | None = None) -> Launch:
+    def bind(
+        self,
+        problem: Problem[Key],
+        operands: Operands,
+        config: Config | None = None,
+        instances_of: Instances = catalog.instances,
+    ) -> Launch:
         """Compiles if need be. A config that the caller names is used or refused, never replaced."""
         problem = Problem(key := self.served_key(problem.key), problem.m)
-        device, instances = operands[0].device, catalog.instances(key)
+        device, instances = operands[0].device, instances_of(key)
         target = devices.describe(device)
         if problem.m > MAX_M:
             raise InputError(f"M may be at most {MAX_M}, not {problem.m}")

@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 
 from gemmtune.kernels.core.errors import CompileError, InputError
 from gemmtune.kernels.core.keys.grouped import GroupedKey
 from gemmtune.kernels.core.problem import Config, Key, Problem
-from gemmtune.kernels.cuda.devices import describe
+from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog, dispatcher
+from gemmtune.kernels.families.instance import Instances
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 
 
@@ -22,6 +23,14 @@ class Layer(Protocol):
     def key(self) -> Key: ...
     @property
     def weight(self) -> PackedWeight: ...
+    @property
+    def instances(self) -> Instances: ...
+
+
+class Place(NamedTuple):
+    key: Key
+    device: torch.device
+    instances: Instances
 
 
 def warmup(weights: Iterable[PackedWeight | Layer], max_m: int = 8192) -> None:
@@ -31,29 +40,27 @@ def warmup(weights: Iterable[PackedWeight | Layer], max_m: int = 8192) -> None:
     if max_m < 1:
         raise InputError(f"max_m must be at least 1, not {max_m}")
     serving = dispatcher.current
-    places = dict.fromkeys((serving.served_key(key), device) for key, device in map(_place, weights))
+    places = dict.fromkeys(each._replace(key=serving.served_key(each.key)) for each in map(_place, weights))
     if places:
-        serving.warnings.if_unmatched(serving.tables[0], [(key, describe(device)) for key, device in places])
-    needed: dict[tuple[Config, Key, torch.device], Problem[Key]] = {}
+        serving.warnings.if_unmatched(serving.tables[0], [(each.key, devices.describe(each.device)) for each in places])
+    needed: dict[tuple[Config, Place], Problem[Key]] = {}
     with catalog.compile_pool() as pool:
-        for key, device in places:
-            target = describe(device)
+        for place in places:
+            key, target = place.key, devices.describe(place.device)
             for m in sorted(top + 1 for top in (0, *serving.breakpoints(key, target)) if top < max_m):
                 config = serving.resolve(problem := Problem(key, m), target)
-                if needed.setdefault((config, key, device), problem) is problem:
-                    pool.submit(
-                        catalog.instances(key)[config.instance].compile, key, target
-                    )  # Loading reports failure.
-    for (_, key, device), problem in needed.items():
-        for config, *_ in serving.choices(problem, describe(device)):
+                if needed.setdefault((config, place), problem) is problem:
+                    pool.submit(place.instances(key)[config.instance].compile, key, target)  # Loading reports failure.
+    for (_, (key, device, instances)), problem in needed.items():
+        for config, *_ in serving.choices(problem, devices.describe(device)):
             with contextlib.suppress(CompileError):  # The call warns, and falls back likewise.
-                catalog.instances(key)[config.instance].load(problem, config.kbatch, device)
+                instances(key)[config.instance].load(problem, config.kbatch, device)
                 break
 
 
-def _place(w: PackedWeight | Layer) -> tuple[Key, torch.device]:
+def _place(w: PackedWeight | Layer) -> Place:
     if isinstance(w, Layer):
-        return w.key, w.weight.device
+        return Place(w.key, w.weight.device, w.instances)
     if not isinstance(w, PackedWeight):
         raise InputError(f"warmup takes a list of packed weights, not of {type(w).__name__}")
-    return w.key if len(w.shape) == 2 else GroupedKey.of(w.key, experts=w.shape[0]), w.device
+    return Place(w.key if len(w.shape) == 2 else GroupedKey.of(w.key, experts=w.shape[0]), w.device, catalog.instances)

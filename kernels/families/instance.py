@@ -38,6 +38,17 @@ class Footprint(NamedTuple):
     synchronous: bool = True  # whether a warp waits for its own multiplications
 
 
+class Runnable(Protocol):
+    """What a call needs of an Instance, once it has been chosen."""
+
+    def compile(self, key: Any, device: Device) -> None: ...
+    def load(self, problem: Problem[Any], kbatch: int, device: "torch.device") -> None: ...
+    def bind(self, problem: Problem[Any], kbatch: int, operands: Operands) -> Launch: ...
+
+
+Instances = Callable[[Any], Mapping[str, Runnable]]  # for a key, what runs under each name that a table may give
+
+
 class Instance(ABC, Generic[K]):
     """One kernel of a family. With a KBatch, it makes a config."""
 

@@ -11,6 +11,7 @@ from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import Key
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog
+from gemmtune.kernels.families.instance import Instances
 from gemmtune.kernels.formats.packed.packing import convert_scales
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
@@ -27,6 +28,7 @@ class PackedLayer(nn.Module):
     bias: nn.Parameter | None
     asked_activations: str | None = None  # "fp8", as a W4A8 checkpoint asks
     activations: str | None = None  # The same while the device has a kernel for them. Calls take these.
+    instances: Instances = staticmethod(catalog.instances)  # that its calls run
 
     def __init__(self, w: PackedWeight, order: Tensor | None = None, bias: Tensor | None = None) -> None:
         super().__init__()

@@ -13,6 +13,7 @@ from gemmtune.kernels.engines.vllm.policy import Kind, Matchup
 from gemmtune.kernels.engines.vllm.replacement import Replacement
 from gemmtune.kernels.models.codes import pack_codes
 from gemmtune.kernels.models.formats import decode_compressed
+from gemmtune.kernels.models.gated import GatedLinear
 from gemmtune.kernels.models.linear import PackedLinear, linear_for
 
 # Other methods hold the same kernels, but may have them quantise the activations.
@@ -36,6 +37,8 @@ def replacement_for(layer: nn.Module) -> Replacement[PackedLinear] | str:
 
 
 class GemmtuneLinearKernel(Replacement[PackedLinear], MPLinearKernel):  # type: ignore[misc]
+    is_gated = False  # whether it also applies the activation of an MLP
+
     def __init__(self, method: Any, activations: str | None = None) -> None:
         self._method, self.own = method, (own := method.kernel)
         self.config, self.w_q_name, self.w_s_name = own.config, own.w_q_name, own.w_s_name
@@ -77,6 +80,8 @@ class GemmtuneLinearKernel(Replacement[PackedLinear], MPLinearKernel):  # type: 
         g_idx = getattr(layer, self.w_gidx_name or "").data if _has_act_order(config) else None
         shape = torch.tensor(config.partition_weight_shape[::-1], device="cpu")
         codes = decode_compressed(words, scales, zeros, g_idx, shape, self.matchup.bits)
+        if self.is_gated:
+            return {self.w_q_name: GatedLinear.of(codes, config.act_type)}
         packed = linear_for(*pack_codes(codes, config.out_type if self._activations else config.act_type))
         if notice := packed.ask_for(self._activations):
             self.note = f"In some layers {notice}."

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from gemmtune.kernels.core.flags import is_set
 from gemmtune.kernels.cuda import compiler, devices
 from gemmtune.kernels.dispatch.dispatcher import set_batch_invariant
 from gemmtune.kernels.dispatch.warmup import warmup
-from gemmtune.kernels.engines.vllm import experts, linear, report
+from gemmtune.kernels.engines.vllm import experts, linear, mlp, report
 from gemmtune.kernels.engines.vllm.policy import Deployment
 from gemmtune.kernels.engines.vllm.replacement import Replacement, form
 
@@ -30,13 +30,16 @@ class Plan:
     config: VllmConfig
     deployment: Deployment
     choices: Mapping[str, Replacement[Any] | str]  # for each quantised layer, ours or the reason for vLLM's
+    fusions: Sequence[mlp.Fusion]
 
 
 def plan_for(model: nn.Module, device: torch.device) -> Plan:
     config = get_current_vllm_config()
     deployment = _deployment(config, device)
     layers = {name: layer for name, layer in model.named_modules() if _is_quantised(layer)}
-    return Plan(config, deployment, {name: _choose(layer, deployment, device) for name, layer in layers.items()})
+    choices = {name: _choose(layer, deployment, device) for name, layer in layers.items()}
+    fusions = [] if config.lora_config else mlp.fusions(model, choices)  # LoRA adds to the gate and up.
+    return Plan(config, deployment, choices, [each for each in fusions if not deployment.why_not(each.matchup)])
 
 
 def take_over(plan: Plan, model_name: str, repack: Callable[[], None]) -> None:
@@ -46,7 +49,8 @@ def take_over(plan: Plan, model_name: str, repack: Callable[[], None]) -> None:
     offered = {name: each for name, each in plan.choices.items() if not isinstance(each, str)}
     for each in offered.values():
         each.install(each)
-    repack()
+    with mlp.fused(plan.fusions):
+        repack()
     ours = {name: each for name, each in offered.items() if not each.refusal}
     reasons = (each if isinstance(each, str) else each.refusal for each in plan.choices.values())
 

@@ -5,7 +5,9 @@ from typing import Literal
 
 from gemmtune.kernels.core.problem import Device
 
-Kind = Literal["linear layers", "FP4 linear layers", "W4A8 linear layers", "experts", "parallel experts"]
+Kind = Literal[
+    "linear layers", "gated linear layers", "FP4 linear layers", "W4A8 linear layers", "experts", "parallel experts"
+]
 
 
 @dataclass(frozen=True)

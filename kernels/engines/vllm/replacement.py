@@ -63,7 +63,7 @@ class Replacement(ABC, Generic[P]):
 
 def form(packed: PackedLayer) -> str:
     """All that a traced graph fixes of a layer."""
-    return packed.extra_repr()
+    return repr(packed)
 
 
 @torch.no_grad()

@@ -28,18 +28,18 @@ from gemmtune.kernels.families.strides import Layout, aligned
 from gemmtune.kernels.families.triton import stacked as triton
 from gemmtune.kernels.families.triton.instances import FORMATS as TRITON_FORMATS
 from gemmtune.kernels.ops.dense.kernels import widest_key
+from gemmtune.kernels.ops.gated.kernels import GATED_EPILOGUE
 from gemmtune.kernels.ops.grouped import kernels as grouped
 from gemmtune.kernels.ops.moe.activations import gated
 from gemmtune.kernels.ops.moe.routes import Routes
 
 X, W, BIAS, COUNTS, TOKENS, SLOTS, WEIGHTS, OUT = range(8)
-_HERE = Path(__file__).parent
-_GATED = CudaType("GatedEpilogue", _HERE / "gated_epilogue.cuh")
-_SCATTER = CudaType("ScatterEpilogue", _HERE / "scatter_epilogue.cuh")
+_SCATTER = CudaType("ScatterEpilogue", Path(__file__).with_name("scatter_epilogue.cuh"))
 
 
 def kernels(key: MoeKey) -> Kernels:
-    epilogue = _SCATTER if key.projection == "down" else Binding.epilogue if key.activation == UNFUSED else _GATED
+    up = Binding.epilogue if key.activation == UNFUSED else GATED_EPILOGUE
+    epilogue = _SCATTER if key.projection == "down" else up
     key_type = registry.format_key_type(key.format) if key.format else None
     return _kernels(key_type, epilogue, _pairs_tiles(key), bool(key.activations))
 

@@ -9,7 +9,7 @@ from gemmtune.kernels.cuda import compiler
 from gemmtune.kernels.cuda.devices import describe
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.formats.int4.format import Int4Key
-from tests.samples import assert_product, python, random_weights
+from tests.samples import ROOT, assert_product, python, random_weights
 
 N, K = 200, 384
 GPU = torch.device("cuda:0")
@@ -250,3 +250,11 @@ def test_an_exported_program_runs_in_a_process_that_has_imported_the_ops(tmp_pat
     layer, x = Int4Linear.from_linear(torch.nn.Linear(128, 8).half()), torch.randn(3, 128).half()
     torch.export.save(torch.export.export(layer, (x,)), tmp_path / "layer.pt2")
     assert python("-c", LOAD_EXPORTED, tmp_path / "layer.pt2").strip() == str(layer(x).tolist())
+
+
+def test_importing_the_ops_registers_every_one():
+    defining = {each for each in (ROOT / "kernels/ops").glob("*/*.py") if "custom_ops.define(" in each.read_text()}
+    modules = {f"gemmtune.kernels.ops.{each.parent.name}.{each.stem}" for each in defining}
+    modules.remove("gemmtune.kernels.ops.tunable.traced")  # Declaring the user's kernel imports it.
+    assert len(modules) > 5
+    assert modules <= set(python("-c", "import sys, gemmtune.kernels.ops; print(*sys.modules)").split())

@@ -36,6 +36,10 @@ def inspect(model):
     return kernels
 
 
+def activation_modules(model):
+    return [type(each).__name__ for name, each in model.named_modules() if name.endswith("mlp.act_fn")]
+
+
 def awq_method(config, own=auto_awq.AutoAWQMarlinLinearMethod):
     """vLLM's choice on a GPU."""
     return auto_awq.AutoAWQLinearMethod(config) if vllm.envs.VLLM_BATCH_INVARIANT else own(config)
@@ -48,11 +52,12 @@ def serve(job):
             engine.collective_rpc("reload_weights", kwargs={"weights_path": job["reload"]})
         sampling = vllm.SamplingParams(temperature=0, max_tokens=4, logprobs=0, ignore_eos=True, detokenize=False)
         results = engine.generate([{"prompt_token_ids": each} for each in PROMPTS], sampling, use_tqdm=False)
-        ranks = engine.apply_model(inspect)
+        ranks, activations = engine.apply_model(inspect), engine.apply_model(activation_modules)
     finally:
         engine.llm_engine.engine_core.shutdown()
     return {
         "kernels": ranks,
+        "activations": activations,
         "cached_graphs": len(list(Path(vllm.envs.VLLM_CACHE_ROOT).rglob("computation_graph.py"))),
         "tokens": [[*each.prompt_token_ids, *each.outputs[0].token_ids] for each in results],
         "logprobs": [[only.logprob for (only,) in map(dict.values, each.outputs[0].logprobs)] for each in results],

@@ -134,6 +134,12 @@ def test_log_probabilities_match_transformers(served, name):
         torch.testing.assert_close(torch.tensor(logprobs), chosen, atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize("name", [name for name, job in JOBS.items() if len(job.kernels) == 4])
+def test_an_mlps_activation_is_fused_just_where_our_integer_kernel_has_its_gate_and_up(served, name):
+    expected = "Identity" if JOBS[name].kernels[2] == OURS else "SiluAndMul"
+    assert {tuple(each) for each in served[name]["activations"]} == {(expected,)}
+
+
 def test_one_line_counts_the_layers_and_names_the_table(served):
     (line,) = served["awq"]["log"]
     assert line.startswith(f"gemmtune serves 4 of 4 quantised layers, in place of {OWN}. ")

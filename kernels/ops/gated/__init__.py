@@ -1,0 +1,1 @@
+"""A gated activation as the epilogue of the gate and up GEMM."""
