@@ -46,6 +46,8 @@ def _cause(address: str, error: Exception) -> str:
     said = " ".join(f"{error} {error.__cause__ or ''}".split())
     if mismatch := re.search("Version mismatch: (.*)", said):
         return f"{mismatch[1]}; install the cluster's versions here"
+    if "Starting Ray client server failed" in said:
+        return "Ray's client server died as it forked; try again, or start the head with GRPC_ENABLE_FORK_SUPPORT=0"
     if "://" not in address:
         return f"{said}. HOST:PORT works only on a node of the cluster; from elsewhere use ray://HOST:10001"
     return said

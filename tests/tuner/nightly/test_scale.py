@@ -82,6 +82,8 @@ def ray(tmp_path, monkeypatch):
     offline = {"HOME": tmp_path, "RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
     for name, value in offline.items():
         monkeypatch.setenv(name, str(value))
+    # Ray's client server forks while gRPC's threads run, and gRPC's fork handlers then crash some of its children.
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     return pytest.importorskip("ray")
 
@@ -162,7 +164,20 @@ def not_a_node(*arguments, **options):
     raise ConnectionError("Failed to connect to Ray cluster") from RuntimeError("No node info found")
 
 
-@pytest.mark.parametrize(("init", "advice"), [(other_version, "Ray: 2.0.0"), (not_a_node, "use ray://HOST:10001")])
+def crashed_server(*arguments, **options):
+    raise ConnectionAbortedError(
+        "Initialization failure from server:\nRuntimeError: Starting Ray client server failed."
+    )
+
+
+@pytest.mark.parametrize(
+    ("init", "advice"),
+    [
+        (other_version, "Ray: 2.0.0"),
+        (not_a_node, "use ray://HOST:10001"),
+        (crashed_server, "GRPC_ENABLE_FORK_SUPPORT=0"),
+    ],
+)
 def test_a_ray_cluster_that_cannot_be_joined_gets_one_line(site, ray, monkeypatch, capsys, init, advice):
     monkeypatch.setattr(ray, "init", init)
     with socket.create_server(("127.0.0.1", 0)) as head:

@@ -29,7 +29,14 @@ def search(sampler, storage, trials=12, time_us=modelled):
 
 
 @pytest.mark.parametrize(
-    "sampler", ["ranker", "tpe", RandomSampler(0), TPESampler(n_startup_trials=3), NSGAIISampler(population_size=4)]
+    "sampler",
+    [
+        "ranker",
+        "tpe",
+        RandomSampler(0),
+        TPESampler(n_startup_trials=3, seed=0),
+        NSGAIISampler(population_size=4, seed=0),
+    ],
 )
 def test_a_trial_holds_the_parameters_and_the_time_that_were_measured(sampler):
     def time_us(problem, config):

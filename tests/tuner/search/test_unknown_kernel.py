@@ -42,7 +42,7 @@ def tuner(time_us=moe.time_us, **strategy):
 
 @pytest.mark.slow
 def test_it_nears_exhaustive_search_with_a_small_share_of_the_work():
-    share, results = search(moe.declare("moe"))
+    share, results = search(moe.declare("experts"))
     assert share > 0.97
     assert len(results) < 1920 * len(moe.MS) / 20
     assert len({each.config for each in results}) < 1920 / 10
@@ -74,7 +74,12 @@ def test_other_samplers_search_a_sampled_space(sampler):
 
 @pytest.mark.parametrize("space", [moe.SPACE, moe.MILLION])
 def test_it_learns_from_other_shapes_and_from_earlier_runs(space):
-    first, second, ms, ranker = moe.declare("moe", space), moe.declare("moe", space, n=2048), (8, 128, 2048), Ranker([])
+    first, second, ms, ranker = (
+        moe.declare("experts", space),
+        moe.declare("experts", space, n=2048),
+        (8, 128, 2048),
+        Ranker([]),
+    )
     _, results = search(first, ms, ranker)
     history = Ranker([observation(H100, each) for each in results if not each.failure])
     alone, after_a_shape, after_a_run = (search(second, ms, each, trials=2)[0] for each in (None, ranker, history))
