@@ -25,6 +25,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 OURS, EXPERTS, OWN = "GemmtuneLinearKernel", "GemmtuneMoEMethod", "TorchLinearKernel"
 FORCED = {"GEMMTUNE_FORCE": "1"}
 COMPILED, TWO_RANKS = {"enforce_eager": False}, {"tensor_parallel_size": 2}
+FORK, SPAWNED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}, "gptq experts, two ranks"
 GPTQ, AWQ = Checkpoint(), Checkpoint("awq", symmetric=False)
 COMPRESSED = Checkpoint("compressed-tensors", symmetric=False)
 GPT_OSS, BF16 = Fp4Checkpoint("gpt-oss"), {"dtype": "bfloat16"}  # vLLM runs it in no other.
@@ -107,13 +108,15 @@ def served(vllm_environment):
     key, cpu = Int4Key(256, 256, "fp16", GROUP, True), describe(torch.device("cpu"))
     config = Dispatcher().resolve(Problem(key, 1), cpu)
     (home / "table.json").write_text(table_file.dumps(Table([entry(key, cpu, config, config)])))
+    # Forked ranks need not import vLLM again, but forking is safe only until the process has run a model itself.
+    forked = [name for name, job in JOBS.items() if "tensor_parallel_size" in job.options and name != SPAWNED]
     jobs = {
         name: {"model": folders[job.checkpoint], "reload": folders.get(job.reload)}
-        | {"variables": job.variables, "options": job.options}
-        for name, job in JOBS.items()
+        | {"variables": job.variables | (FORK if name in forked else {}), "options": job.options}
+        for name, job in sorted(JOBS.items(), key=lambda item: item[0] not in forked)
     }
     (home / "jobs.json").write_text(json.dumps(jobs, default=str))
-    vllm_environment.run(Path(__file__).with_name("serve.py"), home / "jobs.json")
+    vllm_environment.run(Path(__file__).with_name("serve.py"), home / "jobs.json", OMP_NUM_THREADS=1)
     return Served(home, folders, references, json.loads((home / "outcomes.json").read_text()))
 
 
