@@ -44,6 +44,9 @@ class LayerReader:
             raise InputError(UNQUANTISED)
         else:
             self._layout = checkpoint.quantization.layout()
+        if self._layout == "modelopt" and (stacks := self._owners("_weight_scale_2")):
+            cause = f"{min(stacks)} is a stack of experts, and ModelOpt's are read only where each is stored apart"
+            raise InputError(f"{cause}; use the model's MXFP4 checkpoint, or its dense one with quantize='nvfp4'")
         # gpt-oss's layers are stacks of experts, whose tensors are named after the parameter: down_proj_blocks.
         self.has_stacks = self._layout == "gpt-oss"
         self._leaves, self._joint = LEAVES[self._layout], "_" if self.has_stacks else "."

@@ -158,3 +158,12 @@ def test_a_damaged_layer_is_refused_by_name(written, name, leaf, tensor, cause):
     with pytest.raises(InputError, match=cause) as refusal:
         from_pretrained(folder)
     assert DOWN in str(refusal.value)
+
+
+def test_modelopts_stacked_experts_are_refused_by_name(dense):
+    folder, stack = dense("gpt_oss"), "model.layers.0.mlp.experts.down_proj"
+    edit_tensors(folder, {f"{stack}_weight_scale_2": torch.ones(())})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": MODELOPT}))
+    with pytest.raises(InputError, match=f"{stack} is a stack of experts"):
+        from_pretrained(folder)
