@@ -60,13 +60,14 @@ def test_it_compiles_to_one_graph(stacks, device):
         ("qwen3_moe", {}, Gate("silu")),
         ("qwen3_moe", {"hidden_act": "gelu"}, Gate()),
         ("gpt_oss", {}, Gate("swigluoai", interleaved=True)),
-        ("gpt_oss", {"swiglu_limit": 50.0}, Gate()),
+        ("gpt_oss", {"limit": 50.0}, Gate()),
     ],
 )
 def test_only_a_gate_that_equals_an_epilogues_is_fused(transformers, kind, settings, gate):
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1, **settings)
     with torch.device("meta"):
         experts = transformers.AutoModel.from_config(config).layers[0].mlp.experts
+    experts.limit = settings.get("limit", 7.0)  # Older releases of transformers do not take it from the config.
     assert Gate.of(experts) == gate
 
 
