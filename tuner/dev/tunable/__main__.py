@@ -21,6 +21,7 @@ from gemmtune.kernels.core.keys.registry import parse_field
 from gemmtune.kernels.core.keys.vllm_moe import VllmMoeKey
 from gemmtune.kernels.core.problem import Config, Key, Problem
 from gemmtune.kernels.cuda.devices import describe, find_device
+from gemmtune.kernels.ops.tunable import loading
 from gemmtune.reports.moe_configs import vllm_name
 from gemmtune.tuner.dev.tunable import exhaustive, rivals
 from gemmtune.tuner.measure.local import LocalWorker
@@ -83,7 +84,7 @@ def measure_all(
     """Measures every config at a few M, and what that would cost at all the tuned M."""
     target, path, scratch = Target.read(folder), folder / RECORD, folder.resolve() / "cache" / "exhaustive"
     key, os.environ["TRITON_CACHE_DIR"] = target.load(), str(scratch)
-    with LocalWorker() as worker:
+    with _worker() as worker:
         if not path.exists():
             shutil.rmtree(scratch, ignore_errors=True)
             exhaustive.begin(worker, key, target.ms, parse_ms(m)).write(path)
@@ -105,7 +106,7 @@ def compare(folder: Path) -> None:
     leaders = {int(m): record.fastest(int(m), FINALISTS) for m in record.times_us} if record else {}
     fields = {m: {"table": entry.row(m).config} | rivals.untuned(Problem(key, m), device) for m in target.ms}
     speeds = dict[str, list[float]]()
-    with LocalWorker(device) as worker:
+    with _worker() as worker:
         for m, configs in fields.items():
             worker.prepare(key, [*configs.values(), *leaders.get(m, ())], m)
         for m, configs in fields.items():
@@ -120,6 +121,11 @@ def compare(folder: Path) -> None:
     for name, own in speeds.items():
         mean = statistics.geometric_mean(own)
         _report(folder, f"speed over {name}: {mean:.3f}, from {min(own):.3f} to {max(own):.3f}")
+
+
+def _worker() -> LocalWorker:
+    """It imports vLLM, and so Triton, as it starts. Until then nothing would compile ahead."""
+    return LocalWorker(kernels=loading.ORIGINS.values())
 
 
 def _race(folder: Path, worker: LocalWorker, problem: Problem[Key], configs: Mapping[str, Config]) -> dict[str, float]:
