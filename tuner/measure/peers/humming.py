@@ -40,7 +40,7 @@ class Layer:
             key.k,
             {**FORMATS[key.op], "group_size": max(key.group_size, 0), "has_zero_point": key.zero_points},
             {"dtype": "float8e4m3"} if key.activations else None,  # A call then first quantises each token.
-            pad_n_to_multiple=256 if key.n % 128 else 1,  # as vLLM pads
+            pad_n_to_multiple=256,  # as vLLM pads, which allows its widest tiles
             pad_k_to_multiple=128,
             num_experts=len(weights) if is_stack else None,
             torch_dtype=TORCH_DTYPES[key.dtype],
