@@ -5,6 +5,7 @@ import itertools
 import statistics
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -72,8 +73,9 @@ class Bench:
         result = batch[0]()
         if peer.check and (error := peer.check(problem.m, result)) > 1:
             raise CompileError(f"wrong result: {error:.3g} times the tolerance")
-        if self._device.type == "cuda":
-            self._clock.time([batch[:1]], [0])  # Not every kernel can be captured in a graph.
+        if self._device.type == "cuda":  # Not every call can be captured in a graph.
+            _call_without_waiting(batch[0])
+            self._clock.time([batch[:1]], [0])
         return batch
 
     def _cell(
@@ -114,6 +116,17 @@ def _stop_if_faulted(name: str, device: torch.device) -> None:
     except RuntimeError as fault:
         way_out = "" if name == OURS else f"; if it is to blame, run with --without {name}"
         raise TuningError(f"the GPU had faulted when {name} was tried ({summary(fault)}){way_out}") from fault
+
+
+def _call_without_waiting(call: Callable[[], object]) -> None:
+    """Raises if it waits for the GPU. Inside a capture, a wait would leave torch unable to capture the other peers."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 def _call_once(for_m: Callable[[int, int], Callable[[], object]], m: int, device: torch.device) -> None:

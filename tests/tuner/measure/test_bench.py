@@ -103,6 +103,13 @@ def test_a_peer_that_fails_is_named_and_left_out(run, monkeypatch, linear, ms, r
     assert f"torch failed at M = {', '.join(map(str, ms))}" in printed.err
 
 
+@pytest.mark.gpu
+def test_a_peer_that_waits_for_the_gpu_is_left_out_and_the_others_are_timed(run, monkeypatch):
+    monkeypatch.setattr(torch_int4, "linear", lambda w: lambda x: x.cpu().to(x.device).float() @ w.values().T)
+    cells = json.loads(run("bench --shape 64x256 --m 1,8 --without marlin --json").out)["cells"]
+    assert all("synchronizing" in each["left_out"]["torch"] and each["time_us"]["gemmtune"] > 0 for each in cells)
+
+
 def test_a_wrong_result_of_our_own_gives_no_figure_and_fails_the_run(run, monkeypatch):
     monkeypatch.setattr("gemmtune.tuner.measure.workloads.dense.dense_gemm", lambda x, w: x.new_ones(len(x), 64))
     printed = run(f"{BENCH} --m 1", 1)
