@@ -17,8 +17,9 @@ import typer
 from gemmtune.db.store import Observation
 from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.buckets import M_BUCKETS
+from gemmtune.kernels.core.errors import TuningError
 from gemmtune.kernels.core.files import write_atomically
-from gemmtune.kernels.core.problem import Problem
+from gemmtune.kernels.core.problem import Key, Problem
 from gemmtune.kernels.core.table import Entry, Table
 from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.dispatch import catalog, correction, cost, dispatcher, fallback
@@ -66,17 +67,26 @@ def measure_history(worker: Worker) -> Iterator[Observation]:
             yield from (observation(device, result) for result in results if not result.failure)
 
 
-def tune_part(part: shipped_keys.Part, worker: Worker, path: Path) -> None:
-    """Writes the file after each key, and goes on from what it holds. The last shipped tables play no part."""
+def tune_part(part: shipped_keys.Part, worker: Worker, path: Path) -> list[Key]:
+    """Writes the file after each key, and goes on from what it holds. Returns the keys that could not be tuned.
+
+    The last shipped tables play no part.
+    """
     entries, strategy = list(table_file.read(path)) if path.exists() else list[Entry](), Strategy(trials=TRIALS)
     guide = trained_ranker(part.keys[0], worker.environment.device, strategy)
     tuner = KeyTuner(worker, strategy, guide, dispatcher.Dispatcher(Table(), Table()))
-    for key in part.keys:
-        if all(entry.key != key for entry in entries):
-            start = time.monotonic()
+    done, failed = {entry.key for entry in entries}, []
+    for key in (key for key in part.keys if key not in done):
+        start = time.monotonic()
+        try:
             entries.append(tuner.tune(key, part.ms))
+        except TuningError as error:
+            print(f"Not tuned: {error}", flush=True)
+            failed.append(key)
+        else:
             write_atomically(path, table_file.dumps(Table(entries)).encode())
             print(f"{len(entries)} of {len(part.keys)}, in {time.monotonic() - start:.1f} s: {key}", flush=True)
+    return failed
 
 
 @app.command()
@@ -94,12 +104,15 @@ def measure(folder: Path, names: list[str], device: str = "cuda") -> None:
     if unknown := [name for name in names if name not in (HISTORY, *tables)]:
         raise typer.BadParameter(f"there is no part {unknown[0]!r}; choose from {', '.join((HISTORY, *tables))}")
     folder.mkdir(parents=True, exist_ok=True)
+    failed: list[Key] = []
     with LocalWorker(devices.find_device(device)) as worker:
         for name in names:
             if name == HISTORY:
                 history.write(folder / history.SHIPPED_HISTORY.name, measure_history(worker))
             else:
-                tune_part(tables[name], worker, folder / f"{name}.json")
+                failed += tune_part(tables[name], worker, folder / f"{name}.json")
+    if failed:
+        raise SystemExit(f"{len(failed)} keys were not tuned, first {failed[0]}")
 
 
 @app.command()

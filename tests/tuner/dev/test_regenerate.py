@@ -47,6 +47,14 @@ def test_the_benchmarks_shapes_are_among_the_keys(name, op):
     assert listed <= {key for part in shipped_keys.parts().values() for key in part.keys}
 
 
+def test_a_key_that_cannot_be_tuned_leaves_the_rest_of_its_part_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr(regenerate, "trained_ranker", lambda *given: ranker.Ranker([]))
+    broken, sound = shipped_keys.parts()["bf16-32-zeros"].keys[:2]
+    worker = FakeWorker(lambda problem, config: None if problem.key == broken else 1.0)
+    assert regenerate.tune_part(shipped_keys.Part([broken, sound], [1]), worker, tmp_path / "part.json") == [broken]
+    assert [entry.key for entry in table_file.read(tmp_path / "part.json")] == [sound]
+
+
 @pytest.fixture
 def own_data(monkeypatch, tmp_path):
     """A copy of the shipped data, with two entries and three shapes of history."""
