@@ -246,14 +246,22 @@ def check(key, m, config, device):
 
 
 def check_all(cases, device):
+    """Goes on after a wrong result, so that one run names every case that has one."""
+    target, wrong = devices.describe(device), {}
     with catalog.compile_pool() as pool:
-        for key, _, config in cases:  # One that fails does so again below.
-            pool.submit(catalog.instances(key)[config.instance].compile, key, devices.describe(device))
-    for case in cases:
-        try:
-            check(*case, device)
-        except (AssertionError, CompileError) as error:
-            raise AssertionError(case) from error
+        builds = [pool.submit(catalog.instances(key)[config.instance].compile, key, target) for key, _, config in cases]
+        for case, build in zip(cases, builds, strict=True):
+            try:
+                build.result()
+                check(*case, device)
+            except (AssertionError, CompileError) as error:
+                wrong[case] = error
+            except Exception as error:  # After a fault, a GPU runs nothing more.
+                pool.shutdown(cancel_futures=True)
+                raise AssertionError([*wrong, case]) from error
+    if wrong:
+        lines = (f"{case} {error}" for case, error in wrong.items())
+        raise AssertionError("\n".join(lines)) from next(iter(wrong.values()))
     return len(cases)
 
 
@@ -266,6 +274,15 @@ def cuda_cases(op, device, stride=1, seeds=1, size=3):
     return [draw(op, each, index * seeds + seed, size) for index, each in enumerate(sample) for seed in range(seeds)]
 
 
+def special_cases(op, device, stride=1):
+    """Of the CUDA instances that `cuda_cases` leaves out: those for batch invariance, and the cublas family."""
+    key, target = widest_key(op), devices.describe(device)
+    special = (each for each in catalog.instances(key).values() if each.only_for_invariance or each.family == "cublas")
+    able = [each for each in special if not catalog.why_not(each.configs[0], key, target)]
+    return [draw(op, each, seed) for seed, each in enumerate(able[::-stride])]
+
+
 if __name__ == "__main__":
-    device = torch.device(sys.argv[1])
-    print(check_all([case for op in OPS for case in cuda_cases(op, device, int(sys.argv[2]))], device), "cases pass")
+    device, stride, ops = torch.device(sys.argv[1]), int(sys.argv[2]), sys.argv[3:] or OPS
+    cases = [case for op in ops for kind in (cuda_cases, special_cases) for case in kind(op, device, stride)]
+    print(check_all(cases, device), "cases pass")

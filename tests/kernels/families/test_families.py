@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.kernels import sweep
 from tests.samples import KEY, ROOT, assert_product, random_weights
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
+MEMCHECKS = 4  # processes, since the checker spends most of its time on the host
 
 
 def on_gpu(family, op="int4"):
@@ -63,6 +65,14 @@ def test_every_cuda_instance_matches_float64(op, seeds):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("op", ["int4", "nvfp4", "int4-fp8", "grouped", "moe", "moe-down"])
+def test_every_serial_and_cublas_instance_matches_float64(op):
+    if not (cases := sweep.special_cases(op, GPU)):
+        pytest.skip("this GPU runs none")
+    assert sweep.check_all(cases, GPU)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("op", ["int4", "mxfp4", "nvfp4", "grouped-mxfp4", "grouped-nvfp4"])
 def test_every_triton_instance_matches_float64(op):
     assert sweep.check_all([sweep.draw(op, each, seed) for seed, each in enumerate(on_gpu("triton", op))], GPU)
@@ -105,6 +115,12 @@ def test_memcheck_finds_nothing():
     checker += ["--kernel-name=kne=gemm", "--kernel-name=kns=gemmtune_"]
     script = [sys.executable, "-m", "tests.kernels.sweep", str(GPU), "9"]
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor has its own bounds
-    done = subprocess.run([*checker, *script], cwd=ROOT, env=variables, capture_output=True, text=True, timeout=280)
-    assert "cases pass" in done.stdout, done.stdout + done.stderr
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
+
+    def check(ops):
+        command = [*checker, *script, *ops]
+        return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=600)
+
+    with ThreadPoolExecutor(MEMCHECKS) as pool:
+        runs = list(pool.map(check, (sweep.OPS[first::MEMCHECKS] for first in range(MEMCHECKS))))
+    failed = (each for each in runs if "cases pass" not in each.stdout or "ERROR SUMMARY: 0 errors" not in each.stdout)
+    assert not (reports := [each.stdout + each.stderr for each in failed]), "\n".join(reports)
