@@ -38,8 +38,8 @@ def plan_for(model: nn.Module, device: torch.device) -> Plan:
     deployment = _deployment(config, device)
     layers = {name: layer for name, layer in model.named_modules() if _is_quantised(layer)}
     choices = {name: _choose(layer, deployment, device) for name, layer in layers.items()}
-    fusions = [] if config.lora_config else mlp.fusions(model, choices)  # LoRA adds to the gate and up.
-    return Plan(config, deployment, choices, [each for each in fusions if not deployment.why_not(each.matchup)])
+    fusions = () if config.lora_config else mlp.fusions(model, choices, deployment)  # LoRA adds to the gate and up.
+    return Plan(config, deployment, choices, list(fusions))
 
 
 def take_over(plan: Plan, model_name: str, repack: Callable[[], None]) -> None:

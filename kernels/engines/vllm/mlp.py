@@ -2,49 +2,45 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.linear import LinearBase
 
+from gemmtune.kernels.engines.vllm.dataflow import sole_consumer
 from gemmtune.kernels.engines.vllm.linear import GemmtuneLinearKernel
-from gemmtune.kernels.engines.vllm.policy import Matchup
+from gemmtune.kernels.engines.vllm.policy import Deployment, Matchup
 
-# These hand gate_up_proj's result straight to act_fn. Some others scale it in between.
-PLAIN_MLPS = ("llama.LlamaMLP", "mistral.MistralMLP", "qwen2.Qwen2MLP")
+GATE_UP = "gate_up_proj"
 
 
 class Fusion(NamedTuple):
-    mlp: nn.Module
     gate_up: GemmtuneLinearKernel
-
-    @property
-    def matchup(self) -> Matchup:
-        return Matchup("gated linear layers", self.gate_up.matchup.bits, SiluAndMul.__name__)
+    mlp: nn.Module
+    activation: str  # its name in the MLP
 
 
-def fusions(model: nn.Module, choices: Mapping[str, object]) -> list[Fusion]:
+def fusions(model: nn.Module, choices: Mapping[str, object], deployment: Deployment) -> Iterator[Fusion]:
     """`choices` has each layer's kernel, by the layer's name."""
-    return [
-        Fusion(mlp, kernel)
-        for name, mlp in model.named_modules()
-        if _is_plain(mlp)
-        and isinstance(kernel := choices.get(f"{name}.gate_up_proj"), GemmtuneLinearKernel)
-        and kernel.matchup.kind == "linear layers"
-    ]
+    for name, mlp in model.named_modules():
+        kernel = choices.get(f"{name}.{GATE_UP}")
+        if not isinstance(kernel, GemmtuneLinearKernel) or kernel.matchup.kind != "linear layers":
+            continue
+        layer, matchup = mlp.get_submodule(GATE_UP), Matchup("gated linear layers", kernel.matchup.bits, "SiluAndMul")
+        if layer.bias is not None or getattr(layer, "gather_output", False) or deployment.why_not(matchup):
+            continue
+        consumer = sole_consumer(mlp, GATE_UP, (LinearBase, SiluAndMul))
+        if consumer and type(mlp.get_submodule(consumer)) is SiluAndMul:
+            yield Fusion(kernel, mlp, consumer)
 
 
 @contextmanager
 def fused(chosen: Sequence[Fusion]) -> Iterator[None]:
     """Surrounds the packing of the layers, which may still hand one back to vLLM."""
-    for _, gate_up in chosen:
-        gate_up.is_gated = True
+    for each in chosen:
+        each.gate_up.is_gated = True
     yield
-    for mlp, gate_up in chosen:
+    for gate_up, mlp, activation in chosen:
         if gate_up.packed:
-            mlp.act_fn = nn.Identity()
-
-
-def _is_plain(mlp: Any) -> bool:
-    name = f"{type(mlp).__module__}.{type(mlp).__name__}".removeprefix("vllm.model_executor.models.")
-    return name in PLAIN_MLPS and type(mlp.act_fn) is SiluAndMul and mlp.gate_up_proj.bias is None
+            mlp.set_submodule(activation, nn.Identity())

@@ -37,7 +37,7 @@ def inspect(model):
 
 
 def activation_modules(model):
-    return [type(each).__name__ for name, each in model.named_modules() if name.endswith("mlp.act_fn")]
+    return [type(each).__name__ for name, each in model.named_modules() if name.endswith(("act_fn", "act_fn.act"))][-1:]
 
 
 def awq_method(config, own=auto_awq.AutoAWQMarlinLinearMethod):
