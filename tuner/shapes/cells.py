@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from gemmtune.kernels.core.buckets import MAX_M
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys.registry import field_types
+from gemmtune.kernels.core.keys.registry import DECLARED, field_types
 from gemmtune.tuner.shapes.counted import Stated
 
 MAX_COUNT = 10**18
@@ -78,11 +78,11 @@ def transposes(blas_a: str, blas_b: str) -> Stated:
     return ("transpose_a", _TRANSPOSES[blas_b.lower()]), ("transpose_b", _TRANSPOSES[blas_a.lower()])
 
 
-def field(name: str, text: str, comma_separated: bool = True) -> Stated:
-    """Any field of a key."""
+def field(op: str, name: str, text: str, comma_separated: bool = True) -> Stated:
+    """Any field of a key. Only a @tunable kernel's own words depend on their case."""
     if name == "dtype":
         return dtype(text, strict=True)
-    kind = field_types()[name]
+    kind, text = field_types(op)[name], text if op in DECLARED else text.lower()
     value = truth(name, text) if kind is bool else whole(name, text, comma_separated, low=-1) if kind is int else text
     return ((name, value),)
 

@@ -46,7 +46,8 @@ class Columns:
         self._label = ""  # The first one, so that all share a warning.
 
     def is_totals(self, row: Sequence[str]) -> bool:
-        return not self.is_as_recorded and any(map(_TOTALS.fullmatch, row))
+        """A @tunable kernel may be called `sum`."""
+        return any(_TOTALS.fullmatch(cell) and cell not in DECLARED for cell in row)
 
     def is_other_output(self, row: Sequence[str]) -> bool:
         """hipblaslt-bench prints its solutions and devices between the rows."""
@@ -67,11 +68,16 @@ class Columns:
         key, calls = self._keys.batched(n, k, stated, int(dict(stated).get("batch", batch)), op)
         return CountedShape(key, m, count * calls, captured, misses)
 
-    def doubts(self, row: Sequence[str]) -> Iterator[str]:
-        """What `read` passed over, though it may have been meant."""
-        if "op" in self._names and (text := self._cells(row)["op"]) and not _operation(text):
+    def doubts(self, row: Sequence[str], op: str) -> Iterator[str]:
+        """What `read` passed over in making this operation of a row, though it may have been meant."""
+        cell = self._cells(row)
+        if (text := cell.get("op")) and not _operation(text):
             self._label = self._label or text[:40]
             yield f"ops such as {self._label!r} are no operation's name, and are taken as labels"
+        if cell.get("experts", "") not in ("", "0", "1") and not text and "experts" not in field_types(op):
+            yield f"experts is ignored, since {op} has none; give --op moe or --op grouped"
+        if _TYPE_NAME.fullmatch(weights := cell.get("weights", "").lower()) and weights != op and _is_dense(op):
+            yield f"weights is ignored, since there is no format {weights}, and the shape is tuned as {op}"
         if not self._is_blas and "transa" in self._names:
             yield "transA is ignored, and M is read as the tokens; add a_type if these are BLAS's column-major sizes"
 
@@ -82,6 +88,10 @@ class Columns:
         """People also use a column of this name for labels, such as qkv_proj."""
         text = cell.get("op", "")
         op = _operation(text) or (text if self._is_traffic or _TYPE_NAME.fullmatch(text) else None)
+        if _is_dense(weights := cell.get("weights", "").lower()) and _is_dense(self._keys.op_for(batch, op)):
+            if op not in (None, weights):
+                raise InputError(f"weights is {weights}, but op is {op}; correct either")
+            op = weights
         key_type = KEY_TYPES.get(self._keys.op_for(batch, op))
         if cell.get("bits") and key_type and issubclass(key_type, DenseKey):
             bits = cells.whole("bits", cell["bits"], self._commas)
@@ -93,7 +103,7 @@ class Columns:
 
     def _stated(self, cell: Mapping[str, str], op: str) -> Stated:
         names = sorted(field_types(op).keys() - {"n", "k", "batch"})
-        own = [each for name in names if cell.get(name) for each in cells.field(name, cell[name], self._commas)]
+        own = [each for name in names if cell.get(name) for each in cells.field(op, name, cell[name], self._commas)]
         blas = cells.transposes(cell.get("transa", "N"), cell.get("transb", "N")) if self._is_blas else ()
         text = cell.get("fields", "")
         listed = _listed_fields(text, op) if self._is_traffic or "=" in text else ()
@@ -113,6 +123,11 @@ def _column_name(cell: str) -> str:
     """Drops an index in front, a note in brackets, and the byte-order mark that joining files leaves in the text."""
     name = re.sub(r"^\[\d+\]\W*", "", cell.partition("(")[0].strip("\ufeff\u00a0 \t\"'*`:"))
     return re.sub(r"[\s-]+", "_", name.lower())
+
+
+def _is_dense(op: str) -> bool:
+    """Such an operation is named for its weight format."""
+    return op in KEY_TYPES and issubclass(KEY_TYPES[op], DenseKey)
 
 
 def _operation(text: str) -> str | None:

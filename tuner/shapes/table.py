@@ -35,7 +35,7 @@ def read(document: Document, keys: KeyMaker) -> list[CountedShape]:
                 notes["skipped as a row of totals"].append(line)
             elif not columns.is_other_output(row):
                 found.append(columns.read(row))
-                for doubt in columns.doubts(row):
+                for doubt in columns.doubts(row, found[-1].key.op):
                     notes[doubt].append(line)
         except InputError as error:
             raise document.error(error, line) from None

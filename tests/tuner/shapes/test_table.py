@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.keys.batched import BatchedKey
 from gemmtune.kernels.core.keys.grouped import GroupedKey
+from gemmtune.kernels.core.keys.moe import MoeKey
+from gemmtune.kernels.core.keys.registry import DECLARED
 from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.tuner.shapes import document
 from gemmtune.tuner.shapes.sources import read
@@ -78,6 +80,24 @@ def test_an_operation_is_named_in_any_case_or_by_its_bits(source, table):
     assert [each.key.op for each in read(source(table))] == ["int8", "int8"]
 
 
+def test_the_weights_choose_a_dense_operation(source):
+    path = source("N,K,Weights,bits\n64,128,MXFP4,4\n64,128,int8,\n64,128,4 kB,\n")
+    assert [each.key.op for each in read(path)] == ["mxfp4", "int8", "int4"]
+    with pytest.raises(InputError, match="line 2: weights is nvfp4, but op is int4"):
+        read(source("op,N,K,weights\nint4,64,128,nvfp4\n"))
+
+
+def test_a_fields_words_come_in_any_case(source):
+    (found,) = read(source("N,K,weights,activation,activations\n128,128,MXFP4,SwiGLUoai,FP8\n"), op="moe")
+    assert found.key == MoeKey(128, 128, weights="mxfp4", activation="swigluoai", activations="fp8")
+
+
+def test_a_tunable_kernels_own_fields_may_be_columns(source, monkeypatch):
+    monkeypatch.setitem(DECLARED, "tabled", {"layout": "NT", "heads": 1})
+    (found,) = read(source("N,K,layout,heads\n64,128,TN,8\n"), op="tabled")
+    assert (found.key.fields["layout"], found.key.fields["heads"]) == ("TN", 8)
+
+
 @pytest.mark.parametrize(
     ("table", "warning"),
     [
@@ -85,6 +105,8 @@ def test_an_operation_is_named_in_any_case_or_by_its_bits(source, table):
         ("M,N,K\n1,4096,1024\nSubtotal:,4096,1024\n16,512,8192", "line 3: skipped as a row of totals"),
         ("op,M,N,K\nqkv,1,4096,1024\ndown,16,512,8192", "line 2 and 1 more: ops such as 'qkv' .* labels"),
         ("transA,M,N,K\nT,1,4096,1024\nT,16,512,8192", "transA is ignored"),
+        ("M,N,K,experts\n1,4096,1024,1\n16,512,8192,64", "line 3: experts is ignored.* --op moe"),
+        ("M,N,K,weights\n1,4096,1024,int4\n16,512,8192,FP8", "line 3: weights is ignored.* no format fp8"),
     ],
 )
 def test_what_is_passed_over_is_named(rows, table, warning):

@@ -3,6 +3,7 @@ import torch
 
 from gemmtune.kernels import batched_gemm, grouped_gemm, int4_gemm, int4x4_gemm, pack_int4x4, quantize_int4
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.registry import DECLARED
 from gemmtune.kernels.core.keys.batched import BatchedKey
 from gemmtune.kernels.core.keys.grouped import GroupedKey
 from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
@@ -68,6 +69,13 @@ def test_the_traffic_of_several_processes_is_summed(source):
 def test_traffic_that_went_through_a_spreadsheet_keeps_its_fields(source, order):
     table = [[*HEADER.strip().split(","), "Remarks"], [*LINE.strip().replace("False", "FALSE").split(","), "checked"]]
     assert read(source("\n".join(";".join(row[at] for at in order) for row in table))) == [SERVED]
+
+
+def test_a_row_of_totals_is_skipped_but_not_a_kernel_of_that_name(source, monkeypatch):
+    monkeypatch.setitem(DECLARED, "sum", {})
+    with pytest.warns(UserWarning, match="line 3: skipped as a row of totals"):
+        (found,) = read(source(f"{HEADER}sum,64,128,,16,25,0,False\nTotal,64,128,,16,25,0,\n"))
+    assert (found.key.op, found.count) == ("sum", 25)
 
 
 def test_a_whole_traffic_line_needs_no_line_break(source):
