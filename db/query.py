@@ -112,8 +112,14 @@ def among(entries: Iterable[Entry], selectors: Selectors) -> list[Entry]:
 
 
 def of_one_kind(entries: Sequence[Entry]) -> Sequence[Entry]:
-    """The ordinary ones, if there are any, so that batch-invariant rows change no answer that did not ask for them."""
-    return [entry for entry in entries if not entry.key.batch_invariant] or entries
+    """Those that serve a call which asks for neither batch invariance nor fp8 activations, as far as there are any.
+
+    As in the dispatcher, an entry of a recorded routing outranks the default's.
+    """
+    entries = [entry for entry in entries if not entry.key.batch_invariant] or entries
+    entries = [entry for entry in entries if getattr(entry.key, "activations", "") != "fp8"] or entries
+    outranked = {(entry.key.as_called, entry.device) for entry in entries if entry.key.as_called != entry.key}
+    return [entry for entry in entries if (entry.key, entry.device) not in outranked]
 
 
 def only_answer(entries: Sequence[Entry]) -> Entry:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gemmtune.kernels.core.errors import InputError
+from gemmtune.kernels.core.keys.grouped import GroupedKey
 from gemmtune.kernels.core.keys.registry import KEY_TYPES, field_types, plain_value
 from gemmtune.kernels.core.problem import Device, FieldValue, Key
 
@@ -35,7 +36,7 @@ class Selectors:
 
     def matches(self, key: Key, device: Device) -> bool:
         return all(
-            str(value).lower() in device.name.lower() if name == "device" else getattr(key, name, None) == value
+            str(value).lower() in device.name.lower() if name == "device" else _field(key, name) == value
             for name, value in self.values.items()
         )
 
@@ -61,6 +62,11 @@ class Selectors:
 
 def describe(key: Key, device: Device) -> str:
     return f"{key} on {device.name}"
+
+
+def _field(key: Key, name: str) -> object:
+    """Experts' keys leave `weights` empty for int4 and int8."""
+    return key.format if name == "weights" and isinstance(key, GroupedKey) else getattr(key, name, None)
 
 
 def _device_name(device: Any) -> str:

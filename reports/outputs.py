@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gemmtune.db import store
@@ -37,6 +37,11 @@ def checked_output(output: str | os.PathLike[str], db: Location) -> Path:
     except (InputError, OSError):
         pass  # Whether anything else may be replaced depends on what replaces it.
     return path
+
+
+def is_among(output: Path, inputs: Iterable[Path]) -> bool:
+    """A model's folder stands for its config."""
+    return output.resolve() in {(each / "config.json" if each.is_dir() else each).resolve() for each in inputs}
 
 
 def is_table(path: Path) -> bool:

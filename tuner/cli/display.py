@@ -57,11 +57,7 @@ def verdicts(found: Sequence["Verdict"], skipped_entries: int) -> None:
     faults = [each for each in found if each.fault]
     for each in faults:
         print(f"{each.key} {each.row}, {each.row.config}: {each.fault}")
-    skipped = (
-        f"; {skipped_entries} entries for other devices or for Composable Kernel were not checked"
-        if skipped_entries
-        else ""
-    )
+    skipped = f"; entries that do not serve here, and were not checked: {skipped_entries}" if skipped_entries else ""
     print(f"{len(found) - len(faults)} of {len(found)} rows pass{skipped}")
 
 

@@ -62,9 +62,10 @@ def tune(
     op = operation(op, kernel)
     given = options.key_fields(dtype, group_size, zero_points, fields, op)
     given |= {"batch_invariant": True} if batch_invariant else {}
-    cells = Request(preset, shapes or (), sources or (), tp, not unfused, m, op, given).cells()
+    request = Request(preset, shapes or (), sources or (), tp, not unfused, m, op, given)
+    cells, inputs = request.cells(), request.files()
     strategy = Strategy(sampler, Strategy.budget(trials, exhaustive), family, storage=None if dry_run else storage)
-    tuning = TuneCommand(cells, strategy, time_budget, retry_failed, device or (), db, output, force, new_order)
+    tuning = TuneCommand(cells, strategy, time_budget, retry_failed, device or (), db, output, force, new_order, inputs)
     if dry_run:
         display.steps(tuning.dry_run(), as_json)
         return

@@ -9,8 +9,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from gemmtune.db.selectors import Selectors
+from gemmtune.kernels.core.keys.moe import MoeKey
 from gemmtune.kernels.core.keys.registry import KEY_TYPES, parse_field
 from gemmtune.kernels.core.problem import FieldValue
+from gemmtune.tuner.shapes.histogram import with_profile
 from gemmtune.tuner.shapes.presets import PRESETS
 
 Db = Annotated[str, Option(metavar="FILE|URL", help="The database: an SQLite file, or an SQLAlchemy URL.")]
@@ -60,7 +62,10 @@ BatchInvariant = Annotated[
     bool, Option("--batch-invariant", help="For the mode in which a row has the same bits in any batch.")
 ]
 Fields = Annotated[
-    list[str] | None, Option("--field", metavar="NAME=VALUE", help="Any other field of the key, such as experts=8.")
+    list[str] | None,
+    Option(
+        "--field", metavar="NAME=VALUE", help="Any other field of the key: experts=8, activations=fp8, routing=FILE."
+    ),
 ]
 
 OnlyOp = Annotated[str | None, Option("--op", help="Only this operation.")]
@@ -70,7 +75,8 @@ OnlyGroupSize = Annotated[int | None, Option("--group-size", help="Only this gro
 OnlyZeroPoints = Annotated[bool | None, Option("--zero-points/--symmetric", help="Only this kind of weights.")]
 OnlyBatchInvariant = Annotated[bool | None, Option("--batch-invariant/--ordinary", help="Only this kind of rows.")]
 OnlyFields = Annotated[
-    list[str] | None, Option("--field", metavar="NAME=VALUE", help="Only keys with this field, such as experts=8.")
+    list[str] | None,
+    Option("--field", metavar="NAME=VALUE", help="Only keys with this field, such as experts=8; routing= means none."),
 ]
 
 
@@ -91,7 +97,9 @@ def _selectors(
     fields: OnlyFields = None,
 ) -> Selectors:
     given = {"op": op, "device": device, "batch_invariant": batch_invariant}
-    return Selectors.of(given | key_fields(dtype, group_size, zero_points, fields, op))
+    unset = {each.removesuffix("="): "" for each in fields or () if each.endswith("=")}
+    named = key_fields(dtype, group_size, zero_points, [each for each in fields or () if not each.endswith("=")], op)
+    return Selectors.of(given | unset | with_profile(op or MoeKey.op, named))
 
 
 def selecting(command: Callable[..., None]) -> Callable[..., None]:

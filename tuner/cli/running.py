@@ -29,6 +29,7 @@ def run(
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
     fields: options.Fields = None,
+    batch_invariant: options.BatchInvariant = False,
     instance: Annotated[str | None, Option(metavar="NAME", help="The kernel; by default the table's.")] = None,
     kbatch: Annotated[int | None, Option(help="The most parts to split K into; by default the table's, or 1.")] = None,
     verify: Annotated[bool, Option("--verify", help="Check every element; a wrong one exits with 1.")] = False,
@@ -46,7 +47,7 @@ def run(
 
     op = operation(op, kernel)
     (key,) = keys_for([(n, k)], None, op, options.key_fields(dtype, group_size, zero_points, fields, op))
-    key = dispatcher.current.served_key(key)
+    key = dispatcher.current.served_key(key.as_batch_invariant() if batch_invariant else key)
     problem, device = Problem(key, m), devices.find_device(device_name)
     if listing:
         _list(trial.reasons(key, devices.describe(device)), as_json)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from gemmtune.tuner.cli import options
+from gemmtune.tuner.shapes.operation import operation
 
 if TYPE_CHECKING:
     from gemmtune.tuner.shapes.sources import CountedShape
@@ -19,6 +20,7 @@ def shapes(
     tp: options.Tp = None,
     unfused: options.Unfused = False,
     op: options.Op = "int4",
+    kernel: options.Kernel = None,
     dtype: options.Dtype = None,
     group_size: options.GroupSize = None,
     zero_points: options.ZeroPoints = None,
@@ -28,7 +30,8 @@ def shapes(
     """Print the shapes in a model, a table or a log. The options override what it says."""
     from gemmtune.tuner.shapes import sources
 
-    given = options.key_fields(dtype, group_size, zero_points, fields)
+    op = op if kernel is None else operation(op, kernel)  # vllm-moe's shapes need no vLLM.
+    given = options.key_fields(dtype, group_size, zero_points, fields, None if kernel is None else op)
     counted_shapes = sources.read(source, tp=tp, fused=not unfused, op=op, fields=given)
     records = [_record(each) for each in sorted(counted_shapes, key=lambda each: not each.captured)]
     if as_json:

@@ -20,9 +20,8 @@ from gemmtune.kernels.core.keys import registry
 from gemmtune.kernels.core.keys.ck import CkKey
 from gemmtune.kernels.core.validation import convert, inside
 from gemmtune.kernels.models.hub import is_hub_id
-from gemmtune.reports.outputs import checked_output, is_table
-from gemmtune.tuner.shapes import plan
-from gemmtune.tuner.shapes.histogram import with_profile
+from gemmtune.reports.outputs import checked_output, is_among, is_table
+from gemmtune.tuner.shapes import histogram, plan
 from gemmtune.tuner.shapes.operation import operation
 from gemmtune.tuner.shapes.request import Request
 from gemmtune.tuner.workers.supervisor import DEADLINE_S
@@ -186,6 +185,8 @@ def _parse(top: _Top, path: Path, db: Location | None) -> Job:
         with inside(f"in [[tune]] number {number}, "):
             sections.append(_requests(values, path.parent))
     inputs = [path, *(source for section in sections for source in section[0].sources if isinstance(source, Path))]
+    routings = (each for values in top.tune for each in _listed(values.get(histogram.FIELD)))
+    inputs += filter(None, (histogram.named_file(each, path.parent) for each in routings))
     with inside("in [output], "):
         outputs = _outputs(_section(top.output, _Output), path.parent, db, inputs)
     limits = top.time_budget, top.trials, top.tolerance, top.deadline
@@ -197,8 +198,7 @@ def _outputs(section: _Output, folder: Path, db: Location, inputs: Sequence[Path
     paths = {name: checked_output(_within(folder, each), db) for name, each in names.items() if each is not None}
     if len({path.resolve() for path in paths.values()}) < len(paths):
         raise InputError("two outputs are the same file")
-    read = {(each / "config.json" if each.is_dir() else each).resolve() for each in inputs}
-    for name in (name for name, path in paths.items() if path.resolve() in read):
+    for name in (name for name, path in paths.items() if is_among(path, inputs)):
         raise InputError(f"{name} would overwrite {paths[name]}, which the job reads")
     for name in (name for name, path in paths.items() if name != "table" and is_table(path)):
         raise InputError(f"{name} would overwrite the table {paths[name]}")
@@ -216,7 +216,7 @@ def _requests(values: Mapping[str, Any], folder: Path) -> list[Request]:
         raise InputError("name a preset, shapes or sources")
     sources, m = [_located(each, folder) for each in tune.sources], ",".join(map(str, tune.m)) or None
     variants = itertools.product(*(dict.fromkeys(getattr(tune, name) or [None]) for name in kinds))
-    given = (with_profile(op, dict(zip(kinds, each, strict=True)), folder) for each in variants)
+    given = (histogram.with_profile(op, dict(zip(kinds, each, strict=True)), folder) for each in variants)
     return [Request(tune.preset, tune.shapes, sources, tune.tp or None, tune.fused, m, op, each) for each in given]
 
 

@@ -22,15 +22,20 @@ _WANTED = "each expert's count as a JSON list, for one layer or for each of seve
 def with_profile(op: str, fields: Mapping[str, Any], folder: Path = Path()) -> dict[str, Any]:
     """The fields that are given, with the profile of any file that `routing` names."""
     given = {name: value for name, value in fields.items() if value is not None}
-    source = given.get(FIELD)
-    is_file = isinstance(source, os.PathLike) or (isinstance(source, str) and not re.fullmatch(r"[\d/]*", source))
-    if op in KEY_TYPES and is_file:
-        given[FIELD] = str(read(folder / os.path.expanduser(given[FIELD])))  # noqa: PTH111  # Path's own may raise.
+    if op in KEY_TYPES and (path := named_file(given.get(FIELD), folder)):
+        given[FIELD] = str(read(path))
     return given
 
 
+def named_file(routing: object, folder: Path = Path()) -> Path | None:
+    """None for a profile."""
+    if isinstance(routing, os.PathLike) or (isinstance(routing, str) and not re.fullmatch(r"[\d/]*", routing)):
+        return folder / os.path.expanduser(routing)  # noqa: PTH111  # Path's own may raise.
+    return None
+
+
 def read(path: Path) -> Profile:
-    if not path.exists():  # It is no hub id.
+    if not path.exists() or path.is_dir():  # It is no hub id or model.
         raise InputError(f"there is no file {path}; record the routing with GEMMTUNE_RECORD_ROUTING")
     document = load(path)
     try:

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gemmtune.kernels.core.errors import InputError
 from gemmtune.kernels.core.problem import FieldValue
-from gemmtune.tuner.shapes import plan, sources
+from gemmtune.tuner.shapes import histogram, plan, sources
 from gemmtune.tuner.shapes.counted import CountedShape
-from gemmtune.tuner.shapes.histogram import with_profile
 from gemmtune.tuner.shapes.presets import DEMO_MS, Shape, as_shapes, keys_for, parse_ms
 
 if TYPE_CHECKING:
@@ -42,6 +42,11 @@ class Request:
         m = DEMO_MS if self.m is None and self.preset == "demo" else self.m
         return plan.cells(counted, None if m is None else parse_ms(m))
 
+    def files(self) -> list[Path]:
+        """Those that it may read."""
+        routing = histogram.named_file(self.fields.get(histogram.FIELD))
+        return [*(Path(os.path.expanduser(each)) for each in self.sources), *filter(None, [routing])]  # noqa: PTH111
+
     def devices(self) -> list[str]:
         """Where a model's layers are. Other shapes are on no device."""
         if not _is_model(self.shapes):
@@ -54,7 +59,7 @@ class Request:
         from gemmtune.tuner.shapes import loaded
 
         others = {"preset": self.preset, "sources": self.sources or None, "op": None if self.op == "int4" else self.op}
-        fields = with_profile(self.op, self.fields)
+        fields = histogram.with_profile(self.op, self.fields)
         is_invariant, routing = fields.pop("batch_invariant", False), fields.pop("routing", "")
         if given := [name for name, value in (others | fields).items() if value is not None]:
             raise InputError(f"a model's layers say what to tune; leave out {given[0]}")

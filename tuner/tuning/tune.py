@@ -66,7 +66,8 @@ def tune(
     places = _listed(device) or request.devices()
     devices = [each if isinstance(each, str | torch.device) else f"cuda:{each}" for each in places]
     path = None if output is None else Path(output)
-    command = TuneCommand(request.cells(), strategy, time_budget, retry_failed, devices, db, path, force, new_order)
+    cells, inputs = request.cells(), request.files()
+    command = TuneCommand(cells, strategy, time_budget, retry_failed, devices, db, path, force, new_order, inputs)
     outcome = command.execute(progress)
     if outcome.errors:
         raise TuningError("; ".join(outcome.errors))

@@ -56,6 +56,7 @@ class TuneCommand:
     output: Path | None
     force: bool = False
     new_order: bool = False  # of summation, for the batch-invariant keys
+    inputs: Sequence[Path] = ()  # that the cells were read from
 
     def dry_run(self) -> list[Step]:
         environments, database = dict.fromkeys(link.environment for link in self._links()), existing(self.db)
@@ -102,6 +103,8 @@ class TuneCommand:
         if self.new_order and not invariant:
             raise InputError("only batch-invariant rows have an order of summation to renew; add --batch-invariant")
         path = self.output and outputs.checked_output(self.output, self.db)
+        if path and outputs.is_among(path, self.inputs):
+            raise InputError(f"the output {path} would overwrite a file that is read; name another")
         links = pool.local_links(self.devices)
         try_declarations([cell.problem for cell in self.cells], self.devices)
         devices = {link.environment.device for link in links}

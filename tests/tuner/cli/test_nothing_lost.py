@@ -172,3 +172,19 @@ def test_importing_a_file_lets_an_export_of_another_table_replace_it(machine):
     machine.run("import table.json")
     machine.run("export --table shipped -o table.json")
     assert "H100" in TABLE.read_text()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "tune --shapes input.json -o input.json --force",
+        "tune --op moe --shape 128x128 --field routing=input.json -o ./input.json",
+        "nightly job.toml",
+    ],
+)
+def test_an_input_is_not_overwritten(machine, line):
+    Path("input.json").write_text(before := "n,k\n128,1024" if "--shapes" in line else "[3, 1]")
+    section = 'op = "moe"\nshapes = "128x128"\nrouting = "input.json"'
+    Path("job.toml").write_text(f'[output]\ntable = "input.json"\n[[tune]]\n{section}')
+    assert "would overwrite" in machine.run(line, 2)
+    assert Path("input.json").read_text() == before

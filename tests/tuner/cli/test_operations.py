@@ -79,3 +79,8 @@ def test_run_lists_what_can_run_first(run):
     first, *_, last = run("run 1 64 128 --op batched --list --device cpu").out.splitlines()
     assert first == "torch-bmm"
     assert "cannot run: the ampere family does not run on cpu" in last
+
+
+def test_run_takes_the_batch_invariant_mode(run):
+    found = json.loads(run("run 2 64 128 --batch-invariant --verify --repeat 1 --device cpu --json").out)
+    assert (found["key"]["batch_invariant"], found["passed"]) == (True, True)

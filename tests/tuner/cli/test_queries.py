@@ -9,10 +9,15 @@ import pytest
 import torch
 
 from gemmtune.db import best_config, measurements, winners
-from gemmtune.kernels.core.problem import Device
+from gemmtune.kernels.core import table_file
+from gemmtune.kernels.core.keys.moe import MoeKey
+from gemmtune.kernels.core.problem import Config, Device
+from gemmtune.kernels.core.table import Table
+from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.reports import diff, export, exporters
 from gemmtune.tuner import tune
 from gemmtune.tuner.cli import app
+from tests import samples
 from tests.tuner.machine import FAST, MIDDLING, SLOW, K, contender
 
 
@@ -134,3 +139,23 @@ def test_every_command_has_a_summary_that_fits_and_help_by_h(machine):
     assert "..." not in machine.run("-h").partition("Commands:")[2]
     for command in app.registered_commands:
         assert machine.run(f"{command.name} -h").startswith(f"Usage: gemmtune {command.name}")
+
+
+@pytest.mark.parametrize(
+    ("selectors", "answer"),
+    [
+        ("--op int4", "plain"),
+        ("--field activations=fp8", "fp8"),
+        ("--field weights=int4", "recorded"),
+        ("--field routing=routing.json", "recorded"),
+        ("--field routing=2/750", "recorded"),
+        ("--field routing=", "skewed"),
+    ],
+)
+def test_each_of_a_shapes_entries_can_be_selected(machine, selectors, answer):
+    keys = {"plain": Int4Key(128, K), "fp8": Int4Key(128, K, activations="fp8")}
+    keys |= {"skewed": MoeKey(128, K, experts=2), "recorded": MoeKey(128, K, routing="2/750")}
+    table = Table(samples.entry(key, small=Config(name)) for name, key in keys.items())
+    Path("table.json").write_text(table_file.dumps(table))
+    Path("routing.json").write_text("[1, 3]")
+    assert machine.json(f"best 1 128 {K} --table table.json {selectors}")["instance"] == answer

@@ -3,10 +3,10 @@ import torch
 
 from gemmtune.kernels import batched_gemm, grouped_gemm, int4_gemm, int4x4_gemm, pack_int4x4, quantize_int4
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.core.keys.registry import DECLARED
 from gemmtune.kernels.core.keys.batched import BatchedKey
 from gemmtune.kernels.core.keys.grouped import GroupedKey
 from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
+from gemmtune.kernels.core.keys.registry import DECLARED
 from gemmtune.kernels.core.problem import Problem
 from gemmtune.kernels.dispatch.traffic import Recorder
 from gemmtune.kernels.formats.int4.format import Int4Key

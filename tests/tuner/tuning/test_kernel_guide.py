@@ -28,3 +28,10 @@ def test_the_guide_leads_from_a_kernel_to_a_table(run, declarations):
     torch.testing.assert_close(names["y"], names["x"] @ names["w"].T, atol=1e-3, rtol=1e-3)
     (launch,) = dispatcher.current.plans.values()
     assert launch.keywords == json.loads(best)["params"]
+
+
+def test_shapes_reads_the_traffic_of_a_kernel_that_it_is_given(run, declarations):
+    Path("my_kernel.py").write_text(re.findall(r"```python\n(.*?)```", GUIDE, re.S)[0])
+    Path("traffic.csv").write_text("op,n,k,fields,m,count,misses,captured\nmy_gemm,64,128,,16,25,0,False\n")
+    (found,) = json.loads(run("shapes traffic.csv --kernel my_kernel.py:my_gemm --json").out)
+    assert (found["op"], found["m"], found["count"]) == ("my_gemm", 16, 25)
