@@ -15,7 +15,7 @@ from gemmtune.kernels.core.table import Table
 from gemmtune.reports.cpp_header import to_cpp
 from gemmtune.reports.csv_table import to_csv
 from gemmtune.reports.moe_configs import to_sglang, to_vllm
-from gemmtune.reports.outputs import check_nothing_lost, checked_output
+from gemmtune.reports.outputs import check_nothing_lost, checked_output, warn_of_idle_routings
 
 # A format gives one file's text, or the files of a folder by their paths within it.
 Files = Mapping[str, bytes]
@@ -72,6 +72,7 @@ def export(
         if not force:
             check_nothing_lost(path, selected if name == "json" else Table(), existing(db))
         write_atomically(path, content.encode())
+        warn_of_idle_routings(selected)
     return content
 
 

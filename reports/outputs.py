@@ -93,6 +93,16 @@ def check_nothing_lost(
         warnings.warn(f"{path} had other rows for {_some(foreign)}, which are replaced", stacklevel=1)
 
 
+def warn_of_idle_routings(table: Table) -> None:
+    """A call names no routing, so of several recordings only one serves, and not always the latest."""
+    for entry in table:
+        serving = table.entries_for(entry.key.as_called, entry.device)[0]
+        if entry.key not in (entry.key.as_called, serving.key):
+            shape, routing = f"{entry.key.n}x{entry.key.k}", serving.key.fields["routing"]
+            way_out = f"`gemmtune forget {shape} --field routing={routing}` removes that one"
+            warnings.warn(f"{describe(*entry.place)} will not serve, as another routing does; {way_out}", stacklevel=1)
+
+
 def refusal(path: Path, lost: list[Entry], way_out: str) -> InputError:
     cause = f"{path} has rows that this database never held, for {_some(lost)}"
     return InputError(f"{cause}; keep them with `gemmtune import {path}`, or {way_out}")

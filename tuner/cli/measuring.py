@@ -1,12 +1,11 @@
 """The commands that run kernels. Each imports what it needs when called, so that the others start without torch."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
 from gemmtune.db.connection import DEFAULT_LOCATION
-from gemmtune.kernels.core import table_file
+from gemmtune.db.query import read_table
 from gemmtune.kernels.core.errors import InputError, TuningError
 from gemmtune.tuner.cli import display, options
 from gemmtune.tuner.shapes.operation import DEFAULT_OP, operation
@@ -121,7 +120,7 @@ def bench(
 
 
 def verify(
-    table: Annotated[Path, Argument(metavar="TABLE", help="The table file.")],
+    table: Annotated[str, Argument(metavar="TABLE", help="A table file, or `shipped`.")],
     regret: Annotated[bool, Option("--regret", help="Also compare with exhaustive search at untuned M.")] = False,
     points: Annotated[int, Option(min=1, help="How many M values --regret tries.")] = 40,
     kernels: Annotated[
@@ -143,7 +142,7 @@ def verify(
 
     for kernel in kernels or ():
         operation(DEFAULT_OP, kernel)
-    loaded, device = table_file.read(table), devices.find_device(device_name)
+    loaded, device = read_table(table), devices.find_device(device_name)
     entries = verification.served_entries(loaded, devices.describe(device))
     if not entries:
         hint = "; name its kernels with --kernel" * any(entry.key.operation == "tunable" for entry in loaded)

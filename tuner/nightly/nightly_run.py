@@ -113,6 +113,7 @@ def _replace(job: Job, database: Database, table: Table, summary: Summary, force
         listed = summary.published if entry.place in new else summary.removed
         listed += {describe(*entry.place)}.difference(listed)
     write_atomically(path, content)
+    outputs.warn_of_idle_routings(table)
     return True
 
 

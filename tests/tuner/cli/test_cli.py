@@ -93,6 +93,7 @@ def test_verify_fails_on_a_wrong_result(run, in_process, monkeypatch):
         ("tune --op grouped --shape 64x128+", "groups are NxK joined by +"),
         ("tune --op int4x4 --shape 64x129", "an even K"),
         ("run 1 64 128 --instance hopper-8x64x128-w1x1-s4 --device cpu", "the hopper family does not run on cpu"),
+        ("verify shipped --device cpu", "shipped has no entry for cpu"),
         ("run 1 64 128 --kbatch 9 --device cpu", "KBatch must be from 1 to 4"),
         ("run 1 64 128 --op grouped --field groups=64x256", "the largest of the groups', 64 and 256"),
         ("run 0 64 128", "Invalid value for 'M'"),

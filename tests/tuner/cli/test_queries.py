@@ -159,3 +159,14 @@ def test_each_of_a_shapes_entries_can_be_selected(machine, selectors, answer):
     Path("table.json").write_text(table_file.dumps(table))
     Path("routing.json").write_text("[1, 3]")
     assert machine.json(f"best 1 128 {K} --table table.json {selectors}")["instance"] == answer
+
+
+def test_a_second_recorded_routing_is_named_with_a_way_to_make_it_serve(machine):
+    entries = [samples.entry(MoeKey(128, K, experts=2, routing=each)) for each in ("", "2/600", "2/750")]
+    Path("both.json").write_text(table_file.dumps(Table(entries)))
+    machine.run("import both.json")
+    with pytest.warns(UserWarning, match="routing=2/750 on .* will not serve") as caught:
+        export("table.json")
+    machine.run(str(caught[0].message).split("`")[1].removeprefix("gemmtune "))
+    export("table.json")
+    assert table_file.read(Path("table.json")).entries_for(*entries[0].place) == [entries[2], entries[0]]
