@@ -43,7 +43,7 @@ app = typer.Typer(add_completion=False)
 
 
 @app.command()
-def search() -> None:
+def search(max_m: Annotated[int, typer.Option(min=1)] = MS[-1]) -> None:
     """On unseen shapes: the default search against an exhaustive one, and likewise the fallback."""
     keys = keys_for(UNSEEN_SHAPES, None, "int4", {})
     searched, untuned = list[Regret](), list[Regret]()
@@ -51,7 +51,7 @@ def search() -> None:
         device = worker.environment.device
         ranker = trained_ranker(keys[0], device, Strategy())
         for key in keys:
-            problems = [Problem(key, m) for m in MS]
+            problems = [Problem(key, m) for m in MS if m <= max_m]
             screening = Screening(problems, worker, Strategy(), ranker)
             list(screening.run())
             for problem in problems:
