@@ -77,6 +77,7 @@ class MoeBinding(grouped.ProblemsBinding[MoeKey]):
     def __init__(self, format: WeightFormat | None, epilogue: CudaType) -> None:
         super().__init__(format)
         self.epilogue, self.gathers = epilogue, epilogue != _SCATTER
+        self.headroom = 0 if self.gathers else 8  # The scatter holds slots and weights. Without, NVRTC 13.0 spills.
 
     def constants(self, key: MoeKey) -> dict[str, int]:
         gate = {"PAIRED_TILES": int(_pairs_tiles(key)), "SWIGLU_OAI": int(key.activation == "swigluoai")}

@@ -114,3 +114,7 @@ def test_a_mistake_gets_one_line_and_leaves_no_file(run, in_process, tmp_path, l
 
 def test_an_m_range_stands_for_its_ends_and_the_rungs_between():
     assert parse_ms("16, 1,30-70") == [1, 16, 30, 32, 48, 64, 70]
+
+
+def test_a_missing_file_is_named_plainly(run):
+    assert run("verify absent.json", 2).err.endswith(" absent.json: No such file or directory\n")
