@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from gemmtune.kernels.core.keys.moe import ACTIVATIONS, UNFUSED, MoeKey
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.models.layer import PackedLayer
-from gemmtune.kernels.ops.moe.activations import gated
+from gemmtune.kernels.ops.gated.activations import gated
 from gemmtune.kernels.ops.moe.layer import Activation, activate, fused_moe, roles
 from gemmtune.kernels.ops.moe.projection import Role, project
 from gemmtune.kernels.ops.moe.routes import route, sum_slots

@@ -23,7 +23,7 @@ def _own_rows(counts: tl.tensor, m: tl.tensor, EXPERTS: tl.constexpr, BLOCK_M: t
 
 @triton.jit
 def _gated(total: tl.tensor, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr) -> tl.tensor:
-    """Halves the first axis. ops/moe/activations.py has the same in torch."""
+    """Halves the first axis. ops/gated/activations.py has the same in torch."""
     if INTERLEAVED:
         gate, up = total.reshape(total.shape[0] // 2, 2, total.shape[1]).permute(0, 2, 1).split()
     else:

@@ -16,7 +16,7 @@ from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.families.instance import Instance, Launch, Operands, Runnable
 from gemmtune.kernels.families.nvrtc import NvrtcInstance
 from gemmtune.kernels.ops.dense.kernels import DenseBinding, packed_constants
-from gemmtune.kernels.ops.moe.activations import gated
+from gemmtune.kernels.ops.gated.activations import gated
 
 GATED_EPILOGUE = CudaType("GatedEpilogue", Path(__file__).with_name("gated_epilogue.cuh"))
 

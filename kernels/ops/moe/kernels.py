@@ -28,9 +28,9 @@ from gemmtune.kernels.families.strides import Layout, aligned
 from gemmtune.kernels.families.triton import stacked as triton
 from gemmtune.kernels.families.triton.instances import FORMATS as TRITON_FORMATS
 from gemmtune.kernels.ops.dense.kernels import widest_key
+from gemmtune.kernels.ops.gated.activations import gated
 from gemmtune.kernels.ops.gated.kernels import GATED_EPILOGUE
 from gemmtune.kernels.ops.grouped import kernels as grouped
-from gemmtune.kernels.ops.moe.activations import gated
 from gemmtune.kernels.ops.moe.routes import Routes
 
 X, W, BIAS, COUNTS, TOKENS, SLOTS, WEIGHTS, OUT = range(8)

@@ -10,8 +10,8 @@ from gemmtune.kernels.core.problem import Config
 from gemmtune.kernels.dispatch.operands import check
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.formats.tensors import require_tensor
+from gemmtune.kernels.ops.gated.activations import gated
 from gemmtune.kernels.ops.grouped.gemm import Weights
-from gemmtune.kernels.ops.moe.activations import gated
 from gemmtune.kernels.ops.moe.projection import Role, project
 from gemmtune.kernels.ops.moe.routes import route, sum_slots
 

@@ -11,6 +11,11 @@ class Kernel(StrEnum):
     DEFAULT = "default"
     MARLIN = "marlin"
     GEMMTUNE = "gemmtune"
+    FORCED = "gemmtune-forced"  # with all that the plug-in holds back until it is measured ahead
+
+    @property
+    def is_ours(self) -> bool:
+        return self in (Kernel.GEMMTUNE, Kernel.FORCED)
 
 
 @dataclass(frozen=True)

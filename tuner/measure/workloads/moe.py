@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from gemmtune.kernels.core.keys.moe import UNFUSED, MoeKey
 from gemmtune.kernels.dispatch.call import Tensors
-from gemmtune.kernels.ops.moe.activations import gated
+from gemmtune.kernels.ops.gated.activations import gated
 from gemmtune.kernels.ops.moe.projection import PROJECTION, Role, project
 from gemmtune.kernels.ops.moe.routes import Routes, route
 from gemmtune.tuner.measure.peer import Peer, Variants, floor

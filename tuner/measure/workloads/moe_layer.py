@@ -10,7 +10,7 @@ import torch
 from gemmtune.kernels.core.keys.moe import MoeKey
 from gemmtune.kernels.formats.packed.weight import PackedWeight
 from gemmtune.kernels.formats.tensors import TORCH_DTYPES
-from gemmtune.kernels.ops.moe.activations import gated
+from gemmtune.kernels.ops.gated.activations import gated
 from gemmtune.kernels.ops.moe.layer import fused_moe
 from gemmtune.tuner.measure.peer import Peer, Variants, activations, close_to
 from gemmtune.tuner.measure.peers import humming_moe, marlin_moe, triton_moe
