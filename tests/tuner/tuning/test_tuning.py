@@ -14,6 +14,7 @@ from gemmtune.kernels.dispatch.fallback import fallbacks
 from gemmtune.kernels.formats.int4.format import Int4Key
 from gemmtune.tuner.search.ranker import Ranker
 from gemmtune.tuner.search.strategy import Strategy
+from gemmtune.tuner.selection.race import TIE
 from gemmtune.tuner.tuning import key_tuner
 from gemmtune.tuner.tuning.key_tuner import KeyTuner
 from tests.samples import H100, environment
@@ -25,10 +26,6 @@ true_time = functools.cache(modelled)
 
 def tuner(worker=None, **options):
     return KeyTuner(worker or FakeWorker(true_time, **options), Strategy(), Ranker([]), Dispatcher(Table(), Table()))
-
-
-def layout(entry):
-    return [(row.m_min, row.m_max, row.config) for row in entry.rows]
 
 
 @pytest.fixture(scope="module")
@@ -49,10 +46,15 @@ def test_the_table_is_near_the_best_between_the_buckets(first_run):
     assert statistics.geometric_mean(losses) < 1.03
 
 
-def test_another_run_changes_no_row_but_measures_afresh(first_run):
+def test_another_run_measures_afresh_and_noise_changes_no_row(first_run):
+    """Now and then it races an M that the first passed over, and finds a true gain there."""
     again = tuner(noise=0.01, seed=1).tune(KEY, M_BUCKETS, first_run)
-    assert layout(again) == layout(first_run)
-    assert again.rows != first_run.rows
+    ends = {row.m_max or M_BUCKETS[-1] for row in (*first_run.rows, *again.rows)}
+    changed = [Problem(KEY, m) for m in ends if again.row(m).config != first_run.row(m).config]
+    assert len(changed) <= 1
+    for each in changed:
+        assert true_time(each, first_run.row(each.m).config) > TIE * true_time(each, again.row(each.m).config)
+    assert again.row(1).timing != first_run.row(1).timing
 
 
 def test_an_m_inside_a_bucket_gets_a_tile_that_fits_it(first_run):
