@@ -66,10 +66,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         sys.exit(app(arguments or sys.argv[1:] or ["--help"], prog_name="gemmtune", standalone_mode=False) or 0)
     except UsageError as error:
         _fail(error.format_message(), 2)
-    except InputError as error:
-        _fail(str(error), 2)
-    except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+    except (InputError, OSError) as error:
+        _fail(wording.cause(error), 2)
     except (NotTunedError, TuningError, CompileError) as error:
         _fail(str(error), 1)
 

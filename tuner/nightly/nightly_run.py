@@ -13,7 +13,7 @@ from gemmtune.db.selectors import describe
 from gemmtune.kernels.core import table_file
 from gemmtune.kernels.core.files import write_atomically
 from gemmtune.kernels.core.table import Table
-from gemmtune.reports import outputs
+from gemmtune.reports import outputs, wording
 from gemmtune.reports.csv_table import to_csv
 from gemmtune.tuner.nightly import fingerprint
 from gemmtune.tuner.nightly.job_file import Job
@@ -74,7 +74,7 @@ def run_job(
         if summary.status == "success" and not summary.cells_left and (after == before or summary.published):
             summary.fingerprint = after
     except BaseException as error:
-        summary.errors.append(str(error) if isinstance(error, Exception) else "interrupted")
+        summary.errors.append(wording.cause(error) if isinstance(error, Exception) else "interrupted")
         raise
     finally:
         summary.seconds = round(time.monotonic() - start, 1)

@@ -11,6 +11,7 @@ import msgspec
 
 from gemmtune.db.connection import hide_passwords
 from gemmtune.kernels.core.files import write_atomically
+from gemmtune.reports import wording
 
 EXIT_STATUSES = {"success": 0, "failure": 1, "regression": 3}
 
@@ -48,4 +49,4 @@ def record_refusal(path: Path, error: Exception) -> None:
     """For a job that could not be read, whose outputs are unchecked. So only a summary is replaced."""
     if Summary.read(path):
         with contextlib.suppress(OSError):
-            Summary(errors=[hide_passwords(str(error))]).write(path)
+            Summary(errors=[hide_passwords(wording.cause(error))]).write(path)

@@ -68,6 +68,14 @@ def test_a_run_that_fails_early_does_not_leave_success_standing(machine, job):
     assert (summary()["status"], f"gemmtune: {summary()['errors'][0]}\n") == ("failure", message)
 
 
+def test_a_run_that_cannot_write_its_table_names_the_file_in_its_summary(machine):
+    machine.write_job(ns=[128], ms=[1])
+    with before_first(Run, "propose", TABLE.mkdir):
+        message = machine.run("nightly job.toml", 2)
+    (error,) = summary()["errors"]
+    assert (error.endswith("table.json: Is a directory"), message.splitlines()[-1]) == (True, f"gemmtune: {error}")
+
+
 def test_two_tunes_of_one_key_keep_each_others_rows(machine, location):
     with before_first(Run, "propose", lambda: tune((128, K), m=64, exhaustive=True, db=location)):
         machine.tune(FAST, ms=[1], options=f"--db {location}")
