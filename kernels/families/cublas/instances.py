@@ -1,6 +1,9 @@
 """The cublas family's instances. At large M, writing the weights out costs little beside a better main loop."""
 
+import contextlib
 import functools
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -19,6 +22,7 @@ SCRATCH_MIB = (16, 64, 256)  # A small panel stays in L2, and a large one fills 
 MIN_M = 512
 THREADS, STAGING_BYTES = 128, TILE_N * (TILE_K * 2 + 16)
 PANEL_STEP = 4  # rows of tiles, which make cuBLAS's widest tile
+_REDUCTION_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,10 +81,11 @@ class CublasInstance(Instance[DenseKey]):
                 columns = slice(first * TILE_N, (first + tiles) * TILE_N)
                 target = out.view(-1, key.n)[:, columns]
                 panel = scratch[: target.shape[1], : key.k].T
-                if bias is None:
-                    torch.mm(rows, panel, out=target)
-                else:
-                    torch.addmm(bias[columns], rows, panel, out=target)
+                with _reducing_in_fp32(key.dtype):
+                    if bias is None:
+                        torch.mm(rows, panel, out=target)
+                    else:
+                        torch.addmm(bias[columns], rows, panel, out=target)
 
         return launch
 
@@ -95,6 +100,17 @@ def _source(binding: Binding[DenseKey]) -> compiler.Source:
 def _dequantizer(binding: Binding[DenseKey], key: DenseKey) -> AuxiliaryKernel:
     fixed = {"BLOCK_M": 0, "BLOCK_K": TILE_K, "N_FRAGMENTS": 1, "PAIRED_TILES": 0}  # which decoders read of a main loop
     return AuxiliaryKernel(_source(binding), THREADS, {**binding.constants(key), **fixed})
+
+
+@contextlib.contextmanager
+def _reducing_in_fp32(dtype: str) -> Iterator[None]:
+    """By default cuBLAS may add up the parts of a split K in 16 bits. torch's only switch is the whole process's."""
+    matmul, switch = torch.backends.cuda.matmul, f"allow_{dtype}_reduced_precision_reduction"
+    with _REDUCTION_LOCK, contextlib.ExitStack() as stack:
+        if getattr(matmul, switch):
+            stack.callback(setattr, matmul, switch, True)
+            setattr(matmul, switch, False)
+        yield
 
 
 def _make_handle(device: torch.device) -> None:
