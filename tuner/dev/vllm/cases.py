@@ -91,11 +91,13 @@ _SHORT = Case(layers=12, vocabulary=32000, is_compiled=False)
 _AWQ = replace(_SHORT, method="awq", dtype="bfloat16")
 CASES = {
     "llama-3-8b": Case(tuple(Kernel), is_forced=False),
+    "int8": Case(bits=8),
+    "qwen3-30b-a3b": Case(
+        layers=48, hidden=2048, intermediate=768, kv_heads=4, vocabulary=151936, experts=128, top_k=8
+    ),
     "awq-bf16": _AWQ,
     "act-order": replace(_SHORT, has_act_order=True, is_recorded=True),
-    "int8": replace(_SHORT, bits=8),
     "eager": replace(_SHORT, layers=8, is_eager=True),
-    "qwen3-30b-a3b": replace(_SHORT, hidden=2048, intermediate=768, kv_heads=4, experts=128, top_k=8),
     "mixtral-8x7b": replace(_AWQ, layers=4, experts=8, top_k=2),
 }
 TINY_LOAD = Load(batches=(1, 2), short_prompt=4, steps=4, long_prompt=16, prefills=(2,))
