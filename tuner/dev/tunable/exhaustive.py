@@ -18,7 +18,7 @@ from gemmtune.tuner.measure.triton_compiles import COMPILES
 from gemmtune.tuner.measure.worker import Worker
 from gemmtune.tuner.tuning.progress import log_line
 
-COST_SAMPLE, CHUNK, AHEAD = 48, 16, 6
+COST_SAMPLE, CHUNK, AHEAD = 16, 16, 6
 SCHEDULING = "GROUP_SIZE_M"  # only orders the tiles, so its other values are the last to be tried
 
 
