@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
 from gemmtune.kernels.engines.vllm.fp4_stack import FP4_METHODS, GPT_OSS, Fp4Stack
-from gemmtune.kernels.engines.vllm.loaded_stack import COMPRESSED, METHODS, W4A8, LoadedStack
+from gemmtune.kernels.engines.vllm.loaded_stack import COMPRESSED, METHODS, W4A8, LoadedStack, has_act_order
 from gemmtune.kernels.engines.vllm.policy import Kind, Matchup
 from gemmtune.kernels.engines.vllm.replacement import Replacement
 from gemmtune.kernels.models.experts import Gate, StackedLinear, routed_experts
@@ -46,6 +46,14 @@ def _lacking(layer: RoutedExperts) -> str | None:
     return next((feature for feature, is_used in features.items() if is_used), None)
 
 
+def _kind(layer: RoutedExperts) -> Kind:
+    if type(layer.quant_method).__name__ in FP4_METHODS:
+        return "FP4 experts"
+    if has_act_order(layer.quant_method):
+        return "act-order experts"
+    return "experts" if layer.expert_map is None else "parallel experts"
+
+
 class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type: ignore[misc]
     method_name = "GemmtuneMoEMethod"
     skip_forward_padding = True  # Our weights have none.
@@ -53,8 +61,7 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
     def __init__(self, layer: RoutedExperts) -> None:
         FusedMoEMethodBase.__init__(self, layer.moe_config)
         self._layer, self.own = layer, layer.quant_method
-        kind: Kind = "experts" if layer.expert_map is None else "parallel experts"
-        self.matchup = Matchup(kind, 4, (getattr(self.own, "experts_cls", None) or type(self.own)).__name__)
+        self.matchup = Matchup(_kind(layer), 4, (getattr(self.own, "experts_cls", None) or type(self.own)).__name__)
         self._is_fp4 = type(self.own).__name__ in FP4_METHODS
         if self._is_fp4 and type(self.own).__name__ != GPT_OSS:
             self.note = "gemmtune runs FP4 experts weight-only, even where the checkpoint asks for FP4 activations."

@@ -19,6 +19,13 @@ METHODS = (GPTQ, AWQ, WNA16, *COMPRESSED)
 BYTES_AT_ONCE = 1 << 28
 
 
+def has_act_order(method: Any) -> bool:
+    """Later releases dropped it."""
+    if type(method).__name__ in COMPRESSED:
+        return getattr(method, "actorder", None) == "group"
+    return getattr(method.quant_config, "desc_act", False)
+
+
 @dataclass(frozen=True)
 class LoadedStack:
     layer: Any
@@ -34,7 +41,7 @@ class LoadedStack:
         """A model has thousands of experts, and each packing waits for the GPU. So several go as one matrix."""
         words = getattr(self.layer, self.name)
         count, n = len(words), len(self._codes(slice(1)).q)
-        most = 1 if self._has_act_order or n % TILE_N else max(1, BYTES_AT_ONCE // words[0].nbytes)
+        most = 1 if has_act_order(self.method) or n % TILE_N else max(1, BYTES_AT_ONCE // words[0].nbytes)
         step = max(each for each in range(1, min(most, count) + 1) if count % each == 0)
         w, order = pack_experts([self._codes(slice(first, first + step)) for first in range(0, count, step)], dtype)
         return StackedLinear(replace(w, data=w.data.view(count, -1, *w.data.shape[2:]), n=n), order)
@@ -51,7 +58,8 @@ class LoadedStack:
             words, scales, groups = "weight_packed", "weight_scale", "weight_g_idx"
             has_zeros = hasattr(self.layer, self.prefix + "weight_zero_point")
             zeros = self._read("weight_zero_point", experts) if has_zeros else None
-        g_idx = getattr(self.layer, self.prefix + groups).data[experts.start or 0] if self._has_act_order else None
+        first = experts.start or 0
+        g_idx = getattr(self.layer, self.prefix + groups).data[first] if has_act_order(self.method) else None
         return decode_compressed(self._read(words, experts), self._read(scales, experts), zeros, g_idx, None)
 
     def _decode_bytes(self, experts: slice) -> Codes:
@@ -71,10 +79,3 @@ class LoadedStack:
     @property
     def _format(self) -> str:
         return type(self.method).__name__
-
-    @property
-    def _has_act_order(self) -> bool:
-        """Later releases dropped it."""
-        if self._format in COMPRESSED:
-            return getattr(self.method, "actorder", None) == "group"
-        return getattr(self.method.quant_config, "desc_act", False)

@@ -6,7 +6,14 @@ from typing import Literal
 from gemmtune.kernels.core.problem import Device
 
 Kind = Literal[
-    "linear layers", "gated linear layers", "FP4 linear layers", "W4A8 linear layers", "experts", "parallel experts"
+    "linear layers",
+    "gated linear layers",
+    "FP4 linear layers",
+    "W4A8 linear layers",
+    "experts",
+    "FP4 experts",
+    "act-order experts",
+    "parallel experts",
 ]
 
 
@@ -24,6 +31,10 @@ AHEAD = {
     "sm_90": {
         Matchup("linear layers", 4, "MacheteLinearKernel"),
         Matchup("linear layers", 4, "MarlinLinearKernel"),
+        Matchup("linear layers", 8, "MacheteLinearKernel"),
+        Matchup("gated linear layers", 4, "SiluAndMul"),
+        Matchup("gated linear layers", 8, "SiluAndMul"),
+        Matchup("experts", 4, "MarlinExperts"),
     }
 }
 

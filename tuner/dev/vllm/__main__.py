@@ -60,7 +60,7 @@ def _await_start(name: str, engines: Engines, deadline: float) -> None:
     for kernel, engine in list(engines.items()):
         with _surviving(name, engines, kernel):
             seconds, held = engine.answer(deadline - time.monotonic()), engine.call("kernels")
-            if {each.startswith("Gemmtune") for each in held} != {kernel.is_ours}:
+            if {each.startswith("Gemmtune") for each in held} != {kernel == Kernel.GEMMTUNE}:
                 raise EngineError(f"its layers hold {held}")
             print(f"{name} start-up, {kernel}: {seconds:.1f} s, with {', '.join(held)}", flush=True)
 

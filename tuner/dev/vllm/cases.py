@@ -11,11 +11,6 @@ class Kernel(StrEnum):
     DEFAULT = "default"
     MARLIN = "marlin"
     GEMMTUNE = "gemmtune"
-    FORCED = "gemmtune-forced"  # with all that the plug-in holds back until it is measured ahead
-
-    @property
-    def is_ours(self) -> bool:
-        return self in (Kernel.GEMMTUNE, Kernel.FORCED)
 
 
 @dataclass(frozen=True)
@@ -23,9 +18,7 @@ class Case:
     """By default, a GPTQ model of Llama-3-8B's shape."""
 
     kernels: tuple[Kernel, ...] = (Kernel.DEFAULT, Kernel.GEMMTUNE)
-    is_forced: bool = True  # If not, the plug-in must take the layers by its own choice.
-    is_compiled: bool = True
-    is_eager: bool = False
+    is_forced: bool = False  # If not, the plug-in must take the layers by its own choice.
     is_recorded: bool = False
     method: str = "gptq"
     bits: int = 4
@@ -85,19 +78,15 @@ class Load:
     prefills: tuple[int, ...] = (1, 8)  # how many long prompts are sent at once
 
 
-# These compare outputs, and are small, for all to start together. The host limits their decoding, so only --profile
-# shows which kernel is ahead.
-_SHORT = Case(layers=12, vocabulary=32000, is_compiled=False)
-_AWQ = replace(_SHORT, method="awq", dtype="bfloat16")
+_AWQ = Case(method="awq", dtype="bfloat16")
 CASES = {
-    "llama-3-8b": Case(tuple(Kernel), is_forced=False),
+    "llama-3-8b": Case(tuple(Kernel)),
+    "awq-bf16": _AWQ,
+    "act-order": Case(has_act_order=True, is_recorded=True),
     "int8": Case(bits=8),
     "qwen3-30b-a3b": Case(
         layers=48, hidden=2048, intermediate=768, kv_heads=4, vocabulary=151936, experts=128, top_k=8
     ),
-    "awq-bf16": _AWQ,
-    "act-order": replace(_SHORT, has_act_order=True, is_recorded=True),
-    "eager": replace(_SHORT, layers=8, is_eager=True),
-    "mixtral-8x7b": replace(_AWQ, layers=4, experts=8, top_k=2),
+    "mixtral-8x7b": replace(_AWQ, layers=12, vocabulary=32000, experts=8, top_k=2),  # of 32, to fit beside others
 }
 TINY_LOAD = Load(batches=(1, 2), short_prompt=4, steps=4, long_prompt=16, prefills=(2,))

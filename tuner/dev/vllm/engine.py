@@ -25,14 +25,11 @@ class Engine:
         (folder / "config.json").write_text(json.dumps(case.config()))
         decoded = load.short_prompt + SETTLING_STEPS + load.steps
         prefilled = max(load.prefills) * (load.long_prompt + BLOCK_SLACK)
-        graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": list(load.batches)}
         self._llm = vllm.LLM(
             str(folder),
             load_format=LOAD_FORMAT,
             skip_tokenizer_init=True,
             dtype=case.dtype,
-            enforce_eager=case.is_eager,
-            compilation_config={} if case.is_compiled else graphs,
             max_model_len=max(decoded, load.long_prompt + 1),
             max_num_seqs=max(*load.batches, *load.prefills),
             max_num_batched_tokens=max(load.prefills) * load.long_prompt,

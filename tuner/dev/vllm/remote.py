@@ -61,8 +61,8 @@ def _serve(pipe: Connection, case: Case, kernel: Kernel, load: Load, folder: Pat
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     os.environ.update(SETTINGS | {name: str(folder / name.lower()) for name in CACHES})
-    os.environ["GEMMTUNE_DISABLE"] = str(int(not kernel.is_ours))
-    os.environ["GEMMTUNE_FORCE"] = str(int(case.is_forced or kernel == Kernel.FORCED))
+    os.environ["GEMMTUNE_DISABLE"] = str(int(kernel != Kernel.GEMMTUNE))
+    os.environ["GEMMTUNE_FORCE"] = str(int(case.is_forced))
     os.environ["GEMMTUNE_RECORD"] = str(log.with_suffix(".csv")) if case.is_recorded else ""
     from gemmtune.tuner.dev.vllm.engine import Engine  # vLLM reads some of the variables as it is imported.
 

@@ -40,6 +40,11 @@ def activation_modules(model):
     return [type(each).__name__ for name, each in model.named_modules() if name.endswith(("act_fn", "act_fn.act"))][-1:]
 
 
+def kinds_of_experts(model):
+    methods = (getattr(layer, "quant_method", None) for layer in model.modules() if hasattr(layer, "expert_map"))
+    return sorted({each.matchup.kind for each in methods if hasattr(each, "matchup")})
+
+
 def awq_method(config, own=auto_awq.AutoAWQMarlinLinearMethod):
     """vLLM's choice on a GPU."""
     return auto_awq.AutoAWQLinearMethod(config) if vllm.envs.VLLM_BATCH_INVARIANT else own(config)
@@ -53,11 +58,13 @@ def serve(job):
         sampling = vllm.SamplingParams(temperature=0, max_tokens=4, logprobs=0, ignore_eos=True, detokenize=False)
         results = engine.generate([{"prompt_token_ids": each} for each in PROMPTS], sampling, use_tqdm=False)
         ranks, activations = engine.apply_model(inspect), engine.apply_model(activation_modules)
+        kinds = engine.apply_model(kinds_of_experts)
     finally:
         engine.llm_engine.engine_core.shutdown()
     return {
         "kernels": ranks,
         "activations": activations,
+        "experts": kinds[0],
         "cached_graphs": len(list(Path(vllm.envs.VLLM_CACHE_ROOT).rglob("computation_graph.py"))),
         "tokens": [[*each.prompt_token_ids, *each.outputs[0].token_ids] for each in results],
         "logprobs": [[only.logprob for (only,) in map(dict.values, each.outputs[0].logprobs)] for each in results],

@@ -143,6 +143,19 @@ def test_an_mlps_activation_is_fused_just_where_our_integer_kernel_has_its_gate_
     assert {tuple(each) for each in served[name]["activations"]} == {(expected,)}
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("awq experts", "experts"),
+        ("parallel experts", "parallel experts"),
+        ("gpt-oss", "FP4 experts"),
+        *([("act-order experts", "act-order experts")] if HAS_ACT_ORDER else []),
+    ],
+)
+def test_experts_that_were_never_raced_do_not_pass_for_those_that_were(served, name, kind):
+    assert served[name]["experts"] == [kind]
+
+
 def test_one_line_counts_the_layers_and_names_the_table(served):
     (line,) = served["awq"]["log"]
     assert line.startswith(f"gemmtune serves 4 of 4 quantised layers, in place of {OWN}. ")
