@@ -1,4 +1,4 @@
-"""The search of a kernel that it knows nothing of, on a real Triton kernel's recorded times."""
+"""The search of a kernel that it knows nothing of, on real Triton kernels' recorded times."""
 
 import csv
 import gzip
@@ -15,9 +15,9 @@ from tests.tuner.fakes import FakeWorker
 from tests.tuner.search.imaginary_moe import declare
 
 
-def recorded():
+def recorded(name):
     """By M and config. None where the config failed."""
-    with gzip.open(ROOT / "tests/data/h100_split_k.csv.gz", "rt", newline="") as file:
+    with gzip.open(ROOT / f"tests/data/h100_{name}.csv.gz", "rt", newline="") as file:
         _, *rows = csv.reader(file)
     times = {}
     for m, instance, kbatch, time_us in rows:
@@ -34,11 +34,17 @@ def share_of_the_best_speed(times, strategy):
     return statistics.geometric_mean(min(filter(None, own.values())) / own[found[m]] for m, own in times.items())
 
 
+def mean_share(times, sampler):
+    return statistics.fmean(share_of_the_best_speed(times, Strategy(sampler, seed=seed)) for seed in range(4))
+
+
 @pytest.mark.slow
 def test_the_ranker_nears_the_best_and_beats_as_many_random_trials():
-    times = recorded()
-    ranked, drawn = (
-        statistics.fmean(share_of_the_best_speed(times, Strategy(sampler, seed=seed)) for seed in range(4))
-        for sampler in ("ranker", "random")
-    )
-    assert ranked > max(0.94, drawn + 0.03)
+    times = recorded("split_k")
+    assert mean_share(times, "ranker") > max(0.94, mean_share(times, "random") + 0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral_moe"])
+def test_the_ranker_nears_the_best_of_vllms_moe_configs(name):
+    assert mean_share(recorded(name), "ranker") > 0.97
