@@ -33,7 +33,8 @@ class Summary:
     fingerprint: str | None = None  # if it left nothing to do
 
     def write(self, path: Path) -> None:
-        write_atomically(path, json.dumps(dataclasses.asdict(self), indent=1).encode() + b"\n")
+        fields = dataclasses.asdict(self) | {"errors": list(map(hide_passwords, self.errors))}
+        write_atomically(path, json.dumps(fields, indent=1).encode() + b"\n")
 
     @classmethod
     def read(cls, path: Path) -> "Summary | None":
@@ -49,4 +50,4 @@ def record_refusal(path: Path, error: Exception) -> None:
     """For a job that could not be read, whose outputs are unchecked. So only a summary is replaced."""
     if Summary.read(path):
         with contextlib.suppress(OSError):
-            Summary(errors=[hide_passwords(wording.cause(error))]).write(path)
+            Summary(errors=[wording.cause(error)]).write(path)
