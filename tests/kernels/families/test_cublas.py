@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 
@@ -60,14 +61,16 @@ def test_it_takes_a_bias_and_any_rows_that_a_kernel_takes(gpu, monkeypatch):
     assert not y.is_inference()
 
 
-@pytest.mark.parametrize("allowed", [False, True])  # torch's default comes last, and so stays.
-def test_it_reduces_in_fp32_and_leaves_torchs_setting_as_it_was(emulated, monkeypatch, allowed):
+@pytest.mark.parametrize("allowed", [False, True])
+def test_it_reduces_in_fp32_and_leaves_torchs_setting_as_it_was(emulated, monkeypatch, request, allowed):
     matmul, seen = torch.backends.cuda.matmul, []
     w = Quantized.random(make_key("int4", {"n": 64, "k": 128}), torch.device("cpu")).packed()
-    matmul.allow_fp16_reduced_precision_reduction = allowed
-    monkeypatch.setattr(torch, "mm", lambda *given, out: seen.append(matmul.allow_fp16_reduced_precision_reduction))
+    switch = "allow_fp16_reduced_precision_reduction"
+    request.addfinalizer(functools.partial(setattr, matmul, switch, getattr(matmul, switch)))
+    setattr(matmul, switch, allowed)
+    monkeypatch.setattr(torch, "mm", lambda *given, out: seen.append(getattr(matmul, switch)))
     dense_gemm(torch.ones(2, 128).half(), w, config=SMALLEST)
-    assert (seen, matmul.allow_fp16_reduced_precision_reduction) == ([False], allowed)
+    assert (seen, getattr(matmul, switch)) == ([False], allowed)
 
 
 @pytest.mark.parametrize(("n", "k"), [(1, 128), (4096, 4096), (29696, 8192), (8192, 29696), (321, 131072)])
