@@ -91,3 +91,6 @@ def test_every_format_is_right_from_many_threads_and_streams(exported, tmp_path)
     untuned = [replace(key, n=n, k=1280) for key in (PLAIN, ZEROS, INT8) for n in (333, 1000)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(on_own_stream, [entry.key for entry in DENSE] + untuned))
+
+    library.call("load", torch.cuda.Stream(GPU).cuda_stream)  # The kernels that no call has needed yet.
+    check(replace(PLAIN, n=5000, k=640))

@@ -26,6 +26,12 @@ def test_the_whole_path_works(run, tmp_path, device):
     speeds = {each["peer"]: each["geomean"] for each in report["summary"]}
     assert speeds["floor"] == pytest.approx(cell["time_us"]["floor"] / cell["time_us"]["gemmtune"])
 
+    only_cpu = "--device cpu" * (device.type == "cpu")
+    run(f"pin 192x512 --m 1-8 --instance {best['instance']} --kbatch {best['kbatch']} {only_cpu}")
+    pinned = json.loads(run("best 5 192 512 --json").out)
+    assert (pinned["instance"], pinned["kbatch"]) == (best["instance"], best["kbatch"])
+    assert best["instance"] in run("rules").out
+
 
 def test_a_second_run_adds_to_the_table(run, in_process, tmp_path):
     run(f"{TUNE} -o table.json")
