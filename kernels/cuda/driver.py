@@ -78,7 +78,8 @@ def launch_config(grid: tuple[int, int], threads: int, shared_bytes: int, cluste
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream = shared_bytes, cu.CUstream(stream)
+    config.sharedMemBytes = shared_bytes
+    config.hStream = cu.CUstream(stream or cu.CU_STREAM_LEGACY)  # To cuda-bindings, 0 may mean a stream per thread.
     if cluster > 1:
         attribute = cu.CUlaunchAttribute()
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION

@@ -10,6 +10,7 @@ from gemmtune.kernels.cuda import driver
 from gemmtune.kernels.cuda.launch_spec import LaunchSpec
 
 Launch = Callable[..., None]  # takes a call's operands: its inputs, some of which may be None, and then its outputs
+SHARED_SCRATCH_BYTES = 4 << 20
 
 
 def launcher(spec: LaunchSpec, index: int) -> Launch:
@@ -18,6 +19,7 @@ def launcher(spec: LaunchSpec, index: int) -> Launch:
     shape, scratch_bytes = ((grid.x, grid.y), spec.threads, spec.shared_bytes, grid.cluster), grid.scratch_bytes
     current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
     allocate, free = torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
+    may_share = 0 < scratch_bytes <= SHARED_SCRATCH_BYTES
 
     def prepare(stream: int, *addresses: int) -> driver.Send:
         argument = spec.argument.pack(addresses, functools.partial(driver.tensor_map, index))
@@ -28,12 +30,13 @@ def launcher(spec: LaunchSpec, index: int) -> Launch:
         recipe: list[Any] = [prepare, stream]
         for each in operands:
             recipe.append(0 if each is None else each.data_ptr())
-        if scratch_bytes:  # Scratch of its own makes a call safe beside any other, in any stream or graph.
+        is_sharing = may_share and not stream
+        if scratch_bytes and not is_sharing:  # Scratch of its own makes a call safe in any stream or graph.
             if current_device() == index:
                 scratch = allocate(scratch_bytes, stream)
             else:
                 scratch = torch.cuda.caching_allocator_alloc(scratch_bytes, index, stream)
-        recipe.append(scratch)
+        recipe.append(_shared_scratch(index) if is_sharing else scratch)
         try:
             send = _prepared(*recipe)
             if send()[0]:  # Perhaps another device is current, or this thread has not used CUDA yet.
@@ -44,6 +47,12 @@ def launcher(spec: LaunchSpec, index: int) -> Launch:
                 free(scratch)
 
     return launch
+
+
+@functools.cache
+def _shared_scratch(index: int) -> int:
+    """For the default stream, which runs one kernel at a time and is never captured. Allocating takes a call 1 us."""
+    return int(torch.cuda.caching_allocator_alloc(SHARED_SCRATCH_BYTES, index, 0))
 
 
 # torch's allocator hands out the same addresses again and again, so most calls find their argument packed.

@@ -17,7 +17,7 @@ from gemmtune.kernels.core.keys.int4x4 import Int4x4Key
 from gemmtune.kernels.core.keys.registry import KEY_TYPES
 from gemmtune.kernels.core.problem import DTYPES
 from gemmtune.kernels.core.weight_format import GROUP_SIZES
-from gemmtune.kernels.cuda import devices
+from gemmtune.kernels.cuda import devices, launcher
 from gemmtune.kernels.dispatch import catalog
 from gemmtune.kernels.dispatch.call import call
 from gemmtune.kernels.formats.fp8 import rows as fp8
@@ -283,6 +283,7 @@ def special_cases(op, device, stride=1):
 
 
 if __name__ == "__main__":
+    launcher.SHARED_SCRATCH_BYTES = 0  # so that each call's scratch has its own bounds
     device, stride, ops = torch.device(sys.argv[1]), int(sys.argv[2]), sys.argv[3:] or OPS
     cases = [case for op in ops for kind in (cuda_cases, special_cases) for case in kind(op, device, stride)]
     print(check_all(cases, device), "cases pass")

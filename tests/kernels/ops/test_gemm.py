@@ -176,6 +176,23 @@ def test_graphs_may_replay_at_once_on_new_inputs():
         torch.cuda.synchronize()
 
 
+@pytest.mark.gpu
+def test_threads_on_the_default_stream_share_their_scratch():
+    (w, values), config = random_weights(Int4Key(1024, 8192), GPU), Config("ampere-32x128x128-w2-s4", 8)
+    xs = [torch.randn(32, w.k, device=GPU).half() for _ in range(64)]
+    with ThreadPoolExecutor(4) as pool:
+        for x, y in zip(xs, pool.map(lambda x: int4_gemm(x, w, config=config), xs), strict=True):
+            assert_product(y, x, values)
+
+    def allocations(stream):
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        with torch.cuda.stream(stream):
+            int4_gemm(xs[0], w, config=config)
+        return torch.cuda.memory_stats()["allocation.all.allocated"] - before
+
+    assert (allocations(torch.cuda.default_stream()), allocations(torch.cuda.Stream())) == (1, 2)
+
+
 FIRST_CALL = """
 import sys, torch
 from gemmtune.kernels import Config, int4_gemm
