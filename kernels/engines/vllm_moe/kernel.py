@@ -25,6 +25,7 @@ SPACE: Mapping[str, Sequence[int]] = {
 }
 FIELDS = {"dtype": torch.bfloat16, "experts": 8, "top_k": 2, "weights": "", "group_size": -1}
 MAX_SHARED_BYTES, MAX_ACCUMULATORS = 227 << 10, 128  # of a block on any GPU, and of a thread that does not spill
+WGMMA_ROWS = 64
 # fp8 rounds the activations between the two products, and int4's CUDA kernel adds up in 16 bits.
 TOLERANCES = {"": 0.06, "fp8": 0.3, "int4": 0.15}
 _UNSTATED = {"BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 3}
@@ -39,8 +40,10 @@ def _key(n: int, k: int, fields: Mapping[str, Any]) -> VllmMoeKey:
 def _is_valid(config: Mapping[str, int], n: int, k: int, weights: str, group_size: int) -> bool:
     height, width, depth = (config[f"BLOCK_SIZE_{side}"] for side in "MNK")
     stage_bytes = (height * (8 if weights == "fp8" else 16) + width * BITS[weights]) * depth // 8
+    # Triton holds one stage more for Hopper's wgmma. A search that found that out by failing would shun the best tiles.
+    stages = config["num_stages"] - (bool(weights) or height < WGMMA_ROWS)
     return (
-        (config["num_stages"] - 1) * stage_bytes <= MAX_SHARED_BYTES
+        stages * stage_bytes <= MAX_SHARED_BYTES
         and height * width <= MAX_ACCUMULATORS * 32 * config["num_warps"]
         and not (weights == "fp8" and 0 < group_size < depth)  # vLLM would cut the depth to the block's.
     )

@@ -12,6 +12,7 @@ from gemmtune.kernels.core.params import config_of
 from gemmtune.kernels.core.problem import Device, Environment
 from gemmtune.kernels.core.table import Entry, Row, Table
 from gemmtune.tuner.shapes import sources
+from tests.samples import python
 
 QWEN = {
     "model_type": "qwen3_moe",
@@ -32,6 +33,17 @@ KEYS = [VllmMoeKey(384, 2048, experts=128, top_k=8, **form) for form in FORMS]
 LOW = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 64, "num_warps": 8, "num_stages": 5}
 TALL = LOW | {"BLOCK_SIZE_M": 128, "BLOCK_SIZE_K": 64}
 HAS_VLLM = importlib.util.find_spec("vllm") is not None
+VALID_AND_RAN = """
+import collections, sys
+sys.path.insert(0, sys.argv[1])
+from gemmtune.kernels.core.params import params_of
+from gemmtune.kernels.engines.vllm_moe.kernel import _is_valid
+from tests.tuner.search.test_triton_replay import recorded
+
+times = recorded("mixtral_moe")[16].items()
+counts = collections.Counter((_is_valid(params_of(config), 7168, 4096, "", -1), bool(us)) for config, us in times)
+print(counts[True, True], counts[True, False], counts[False, True], counts[False, False])
+"""
 
 
 def write_table(keys, name="NVIDIA H100 80GB HBM3", low=LOW):
@@ -142,6 +154,13 @@ def test_experts_that_the_kernel_cannot_run_are_refused(tmp_path, changes, messa
 def test_routing_is_as_skewed_as_qwens():
     reached = [KEYS[0].products(m) / 128 for m in (16, 32, 64)]
     assert reached == pytest.approx([0.45, 0.55, 0.69], abs=0.11)
+
+
+def test_the_space_leaves_out_only_configs_that_failed_on_an_h100(tmp_path):
+    (folder := tmp_path / "vllm/model_executor/layers/fused_moe").mkdir(parents=True)
+    for path in (folder / "fused_moe.py", tmp_path / "vllm/__init__.py"):
+        path.touch()
+    assert python("-c", VALID_AND_RAN, tmp_path).split() == ["1240", "16", "0", "144"]
 
 
 @pytest.mark.skipif(HAS_VLLM, reason="vLLM is installed")
