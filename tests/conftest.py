@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from gemmtune.kernels import Config, load_table, set_batch_invariant
+from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.families.cpu.instances import CpuInstance
 from gemmtune.kernels.families.nvrtc import NvrtcInstance
 from gemmtune.tuner.cli import main
@@ -59,6 +60,16 @@ def _emulator(tmp_path_factory):
 def emulated(_emulator, monkeypatch):
     """The CPU passes for an sm_90 GPU."""
     _emulator.install(monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def hopper(request):
+    """The emulator, and a real one."""
+    if request.param == "cpu":
+        request.getfixturevalue("emulated")
+    if devices.describe(device := torch.device(request.param)).arch != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    return device
 
 
 @pytest.fixture

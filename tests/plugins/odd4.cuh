@@ -15,7 +15,7 @@ class Odd4Decoder : public PackedTile {
     UNROLL for (int i = 0; i < 4; i++) {
       const int byte = words[mma] >> i * 8 & 0xff;
       const u32 values = round_to_pair(byte % 16 * 2 - 15, byte / 16 * 2 - 15);
-      a[i] = pair_multiply(values, i % 2 ? repeat_second(scales) : repeat_first(scales));
+      a[i] = pair_multiply(values, repeat_half(scales, i % 2));
     }
   }
 };

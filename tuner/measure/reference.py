@@ -16,7 +16,7 @@ from gemmtune.kernels.formats.fp8 import rows as fp8
 CANCELLED_COLUMNS = 16
 GUARD_VALUES = 4096
 CHUNK_VALUES = 1 << 25
-FP8_SUMS_EPS = 2**-7  # Hopper cuts each product to about 14 bits, and a group has up to 128.
+FP8_SUMS_EPS = 2**-7  # Hopper cuts each product to about 14 bits, and a group has up to 512.
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,16 @@ struct Accumulator {
     v[0] = to.x, v[1] = to.y, v[2] = to.z, v[3] = to.w;
   }
 
+  // Multiplies by factor(n, column), for a lane's two columns. It is never fused with the addition of the parts of K,
+  // whose bits would then depend on where they are added.
+  template <typename Factor>
+  DEVICE void scale(Factor factor) {
+    UNROLL for (int n = 0; n < N_FRAGMENTS; n++) {
+      const float factors[2] = {factor(n, 0), factor(n, 1)};
+      UNROLL for (int i = 0; i < M_FRAGMENTS * 4; i++) values[n][i] = __fmul_rn(values[n][i], factors[i / 2 % 2]);
+    }
+  }
+
   DEVICE void store(const Epilogue& out, int token, int column) const {
     UNROLL for (int m = 0; m < M_FRAGMENTS; m++) {
       UNROLL for (int n = 0; n < N_FRAGMENTS; n++) out.store(token + m * 8, column + n * 64, get(n, m));

@@ -28,7 +28,9 @@ struct GatheredFp8Rows : GatheredRows {
 template <typename Decoder>
 class Fp8Wgmma {
   static constexpr int GROUP_MMAS = Decoder::GROUP_K / 32, SUMS = BLOCK_M / 2;
+  static constexpr int GROUP_TILES = (Decoder::GROUP_K + Decoder::TILE_K - 1) / Decoder::TILE_K;
 
+  u32 tiles = -1;  // before the present one
   float (&totals)[N_FRAGMENTS][SUMS];
   float sums[N_FRAGMENTS][SUMS] = {}, scales[N_FRAGMENTS][2] = {};  // of the group that the tensor cores have
 
@@ -46,13 +48,14 @@ class Fp8Wgmma {
   }
 
   DEVICE void prepare(const Decoder (&decoders)[N_FRAGMENTS], int mma) {
-    if (mma % GROUP_MMAS) return;
+    tiles += mma == 0;
+    if (!starts_group(mma)) return;
     add_group();
     UNROLL for (int i = 0; i < N_FRAGMENTS * 2; i++) scales[i / 2][i % 2] = decoders[i / 2].scale(mma, i % 2);
     pin(totals);
   }
   DEVICE void run(int fragment, int mma, const u32 (&a)[4], u64 b) {
-    wgmma_e4m3(sums[fragment], a, b, mma % GROUP_MMAS);
+    wgmma_e4m3(sums[fragment], a, b, !starts_group(mma));
   }
 
   template <typename Rows>
@@ -62,6 +65,8 @@ class Fp8Wgmma {
   }
 
  private:
+  DEVICE bool starts_group(int mma) const { return mma % GROUP_MMAS == 0 && tiles % GROUP_TILES == 0; }
+
   DEVICE void add_group() {
     wgmma_wait<0>();
     pin(sums);

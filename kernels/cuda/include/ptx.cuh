@@ -49,6 +49,12 @@ DEVICE void store_shared(u32 address, float4 v) {
 }
 
 // Around a plain store the compiler may branch, which keeps the work before it from overlapping with the next's.
+DEVICE void store_shared_if(bool wanted, u32 address, float4 v) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.f32 [%1], {%2, %3, %4, %5};}"
+               :
+               : "r"((u32)wanted), "r"(address), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+               : "memory");
+}
 DEVICE void store_if(bool wanted, u16* to, u16 v) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2;}" ::"r"((u32)wanted), "l"(to), "h"(v));
 }
@@ -97,11 +103,15 @@ DEVICE float reciprocal(float x) {
 // A pair is two 16-bit floats of the activations' type in one register, the first in the low half.
 #if BF16
 #define PTX_HALF "bf16"
-constexpr u32 PAIR_ONE = 0x3f803f80;
+constexpr int MANTISSA_BITS = 7, EXPONENT_BIAS = 127;
 #else
 #define PTX_HALF "f16"
-constexpr u32 PAIR_ONE = 0x3c003c00;
+constexpr int MANTISSA_BITS = 10, EXPONENT_BIAS = 15;
 #endif
+constexpr u32 powers_of_two(int first, int second) {
+  return (first + EXPONENT_BIAS) + (second + EXPONENT_BIAS << 16) << MANTISSA_BITS;
+}
+constexpr u32 PAIR_ONE = powers_of_two(0, 0);
 constexpr u32 PAIR_SIGNS = 0x80008000;  // also the pair (-0, -0)
 
 DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {
@@ -117,16 +127,25 @@ DEVICE u32 pair_max(u32 a, u32 b) {
   asm("max." PTX_HALF "x2 %0, %1, %2;" : "=r"(v) : "r"(a), "r"(b));
   return v;
 }
-// Times one half of `b`. Written so, the choice of half costs no instruction.
-DEVICE u32 pair_multiply_by_half(u32 a, u32 b, int half) {
+DEVICE u32 pair_abs(u32 a) {
+  u32 v;
+  asm("abs." PTX_HALF "x2 %0, %1;" : "=r"(v) : "r"(a));
+  return v;
+}
+// All ones in each half where a < b. Only for fp16.
+DEVICE u32 pair_less(u32 a, u32 b) {
+  u32 v;
+  asm("set.lt.u32.f16x2 %0, %1, %2;" : "=r"(v) : "r"(a), "r"(b));
+  return v;
+}
+// Written so, the choice of half costs the arithmetic that takes it no instruction.
+DEVICE u32 repeat_half(u32 pair, int half) {
   u16 halves[2];
   u32 twice;
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(b));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
   asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(halves[half]));
-  return pair_multiply(a, twice);
+  return twice;
 }
-DEVICE u32 repeat_first(u32 pair) { return __byte_perm(pair, 0, 0x1010); }
-DEVICE u32 repeat_second(u32 pair) { return __byte_perm(pair, 0, 0x3232); }
 DEVICE u32 round_to_pair(float first, float second) {
   u32 v;
   asm("cvt.rn." PTX_HALF "x2.f32 %0, %1, %2;" : "=r"(v) : "f"(second), "f"(first));

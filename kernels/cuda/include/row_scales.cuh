@@ -16,16 +16,12 @@ class RowScales {
       const WeightShare share((u32)column / 64 + n, (u32)column % 64 / 16);
       const float* own = w.row_scales(share.n_tile) + share.thread / 4 * 2;
       UNROLL for (int i = 0; i < 2; i++) values[n][i] = work.last > work.first ? __ldg(own + i) : 1;
-      UNROLL for (int i = 0; i < M_FRAGMENTS * 4; i++) sums.values[n][i] *= reciprocal(values[n][i / 2 % 2]);
     }
+    sums.scale([&](int n, int i) { return reciprocal(values[n][i]); });
   }
 
-  // Never fused with the addition of the parts, whose bits would then depend on where they are added.
   DEVICE void apply(Accumulator& sums) const {
-    UNROLL for (int n = 0; n < N_FRAGMENTS; n++) {
-      UNROLL for (int i = 0; i < M_FRAGMENTS * 4; i++) sums.values[n][i] =
-          __fmul_rn(sums.values[n][i], values[n][i / 2 % 2]);
-    }
+    sums.scale([&](int n, int i) { return values[n][i]; });
   }
 };
 #else

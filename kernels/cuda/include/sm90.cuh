@@ -53,6 +53,9 @@ DEVICE void copy_bulk(u32 target, const void* source, u32 bytes, Barrier done, u
       : "r"(target), "l"(source), "r"(bytes), "r"(done.address), "l"(policy)
       : "memory");
 }
+DEVICE void prefetch_bulk(const void* source, u32 bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes), "l"(policy));
+}
 // Whatever lies outside the tensor arrives as zeros.
 DEVICE void copy_box(u32 target, const TensorMap& map, int column, int row, Barrier done) {
   asm volatile(
@@ -70,13 +73,12 @@ DEVICE int cluster_index() {
 }
 DEVICE int cluster_rank() {
   int v;
-  asm("mov.u32 %0, %%cluster_ctaid.x;" : "=r"(v));
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(v));
   return v;
 }
-// Waits for every thread of the cluster that has not exited. Relaxed, since a release would flush the SM's writes.
-DEVICE void cluster_meet() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
+// A barrier of all the cluster's threads that have not exited. Relaxed, since a release would flush the SM's writes.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 DEVICE u32 address_in_block(u32 address, int rank) {
   u32 v;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(v) : "r"(address), "r"(rank));
@@ -130,12 +132,8 @@ DEVICE void wgmma(float (&d)[BLOCK_M / 2], const u32 (&a)[4], u64 b) {
 }
 // The same for a[64 x 32] and b[32 x BLOCK_M] in E4M3. Unless it `adds`, it sets d.
 DEVICE void wgmma_e4m3(float (&d)[BLOCK_M / 2], const u32 (&a)[4], u64 b, bool adds) {
-#define WGMMA_E4M3(ADDS)                                                                                           \
-  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE "k32.f32.e4m3.e4m3 " WGMMA_OPERANDS ", " ADDS ", 1, 1;" \
-               : WGMMA_OUTPUTS(d)                                                                                  \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-  if (adds)
-    WGMMA_E4M3("1");
-  else
-    WGMMA_E4M3("0");
+  asm volatile("{.reg .pred p; setp.ne.u32 p, " WGMMA_ADDS ", 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE
+               "k32.f32.e4m3.e4m3 " WGMMA_OPERANDS ", p, 1, 1;}"
+               : WGMMA_OUTPUTS(d)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)adds));
 }

@@ -5,6 +5,7 @@
 //
 // The operation names four types in components.cuh: Decoder, Mma, Epilogue and ProblemVisitor.
 #include "components.cuh"
+#include "gains.cuh"
 #include "gathered_rows.cuh"
 #include "row_scales.cuh"
 #include "shared_tile.cuh"
@@ -56,17 +57,18 @@ DEVICE void load(const Activations& x, const Weights& w, const Epilogue& out, co
 #endif
 }
 
-DEVICE void multiply(Accumulator& sums, Stage stage, int warp) {
+DEVICE void multiply(Accumulator& sums, Gains<Decoder>& gains, Stage stage, int warp) {
   Decoder decoders[N_FRAGMENTS];
   UNROLL for (int s = 0; s < N_FRAGMENTS; s++) {
     const WeightShare share(warp / 4 * N_FRAGMENTS + s, warp % 4);
     decoders[s].load(stage.weights(share.n_tile), share.thread);
   }
+  if (!gains.suit(decoders)) gains.adjust(decoders, sums);
 
   UNROLL for (int mma = 0; mma < TILE_MMAS; mma += 2) {  // One ldmatrix feeds two MMAs.
     u32 a[2][N_FRAGMENTS][4];
     UNROLL for (int s = 0; s < N_FRAGMENTS; s++) {
-      UNROLL for (int i = 0; i < 2; i++) decoders[s].decode(mma + i, a[i][s]);
+      UNROLL for (int i = 0; i < 2; i++) gains.decode(decoders, s, mma + i, a[i][s]);
     }
     UNROLL for (int p = 0; p < M_FRAGMENTS; p++) {
       u32 b[4];
@@ -99,13 +101,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const __gri
     Accumulator sums;
     sums.start(out, work.token, column, work.first == 0);
     const RowScales row_scales(sums, w, work, column);
+    Gains<Decoder> gains(sums);
 #pragma unroll 1
     for (int step = work.first; step < work.last; step++, reading.advance()) {
       wait_copies<STAGES - 2>();
       __syncthreads();
       fill(step + STAGES - 1);
-      multiply(sums, reading, warp);
+      multiply(sums, gains, reading, warp);
     }
+    gains.remove(sums);
     row_scales.apply(sums);
     if (work.split_tile < 0 || PartialSums(args.scratch, args.scheduler, work.split_tile, warp).complete(sums))
       sums.store(out, work.token, column);

@@ -15,7 +15,7 @@ from gemmtune.kernels.families.binding import Binding, Matrix
 from gemmtune.kernels.families.instance import Family, Footprint, K
 from gemmtune.kernels.families.nvrtc import NvrtcInstance, cached_occupancy
 
-MAX_CLUSTER = 8
+MAX_CLUSTER, UNIT_BYTES = 8, 512
 PRODUCER_REGISTERS = 32
 MAX_ROWS_A_WARP = 32  # that one warp gathers alone
 _CLUSTER_SIZES = (1, 2, 3, 4, 5, 6, MAX_CLUSTER)
@@ -76,7 +76,8 @@ class HopperInstance(NvrtcInstance[K]):
 
     @property
     def moves_registers(self) -> bool:
-        return self.registers + self.binding.headroom >= self.even_registers < self.max_registers
+        headroom = 8 if self.stream_k and self.consumers == 4 else self.binding.headroom  # Gains would spill there.
+        return self.registers + headroom >= self.even_registers < self.max_registers
 
     @functools.cached_property
     def threads(self) -> int:
@@ -85,9 +86,14 @@ class HopperInstance(NvrtcInstance[K]):
         return self.consumers * 128 + (128 if self.moves_registers else 32 + gather_warps * 32)
 
     def shared_bytes(self, key: K) -> int:
-        # The buffer of cluster_k.cuh reuses the stages. Dealing out its units rounds up by at most one for each part.
-        sums = 0 if self.stream_k else self.k_slices * (self.block_m * self.block_n * 4 + MAX_CLUSTER * 512)
-        return max(self.pipeline_bytes(key), sums) + self.binding.visitor_bytes(key) + (2 * self.stages + 1) * 8
+        reused = max(self.pipeline_bytes(key), 0 if self.stream_k else self._cluster_sum_bytes)
+        return reused + self.binding.visitor_bytes(key) + (2 * self.stages + 1) * 8
+
+    @property
+    def _cluster_sum_bytes(self) -> int:
+        """As cluster_sum.cuh lays out its buffer. Dealing the units to the blocks rounds up by at most one for each."""
+        units = ceil_div(self.block_m // 8 * self.n_fragments, self.k_slices) * self.consumers * 4
+        return (units * self.k_slices * (self.k_slices > 1) + units + MAX_CLUSTER) * UNIT_BYTES
 
     def occupancy(self, key: K, device: Device) -> int:
         registers = min(self.registers + self.format_registers(key), self.even_registers)
@@ -105,6 +111,7 @@ class HopperInstance(NvrtcInstance[K]):
             "CONSUMER_REGISTERS": self.max_registers if self.moves_registers else 0,
             "WGMMA_SHAPE": f'"m64n{self.block_m}"',
             "WGMMA_OPERANDS": f'"{{{d}}}, {{{a}}}, %{count + 4}"',
+            "WGMMA_ADDS": f'"%{count + 5}"',
             "WGMMA_OUTPUTS(d)": ", ".join(f'"+f"(d[{i}])' for i in range(count)),
         }
 

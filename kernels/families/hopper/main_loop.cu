@@ -6,8 +6,9 @@
 // Where rows are gathered, the warps after the producer's copy the activations in its place.
 //
 // The operation names four types in components.cuh: Decoder, Mma, Epilogue and ProblemVisitor.
-#include "cluster_k.cuh"
+#include "cluster_sum.cuh"
 #include "components.cuh"
+#include "gains.cuh"
 #include "row_scales.cuh"
 #include "serial_k.cuh"
 #include "stream_k.cuh"
@@ -59,6 +60,19 @@ struct Pipeline {
   }
 };
 
+// The producer takes half a microsecond to reach its first copy, so the first weights are asked for ahead of it.
+// More would hold up the first stage, which wide tiles need sooner than the rest.
+DEVICE void prefetch_weights(const Arguments& args, u32 storage) {
+  constexpr int BYTES = BLOCK_M <= 48 ? 16 << 10 : 8 << 10, DEPTH = (BYTES - 1) / (N_TILES * TILE_BYTES) + 1;
+  const u64 policy = cache_policy(args.reads_weights_once());
+  args.for_each(storage, [&](const WorkTile& work, const Activations&, const Weights& w, const Epilogue&) {
+    const int first = work.first * K_TILES, tiles = min(DEPTH, min(work.last * K_TILES, w.k_tiles) - first);
+    UNROLL for (int n = 0; n < N_TILES; n++) {
+      prefetch_bulk(w.tile(work.column / TILE_N + n, first), tiles * TILE_BYTES, policy);
+    }
+  });
+}
+
 DEVICE void produce(const Arguments& args, Pipeline pipeline) {
   const u64 policy = cache_policy(args.reads_weights_once());
   args.for_each(pipeline.storage(), [&](const WorkTile& work, const Activations& x, const Weights& w, const Epilogue&) {
@@ -106,6 +120,7 @@ DEVICE void gather(const Arguments& args, Pipeline pipeline, u32 thread) {
 DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, const Activations& x, int token, int steps, int member) {
   u32 operands[2][N_FRAGMENTS][BATCH][4];
   Barrier previous = {0};
+  Gains<Decoder> gains(sums);
   Mma chain(sums.values, x, token);
 #pragma unroll 1
   for (int step = 0; step < steps; step += K_SLICES, pipeline.advance(K_SLICES)) {
@@ -123,10 +138,20 @@ DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, const Activations& x
         auto& a = operands[batch % 2];
         wgmma_wait<1>();  // The batch that last read `a` is done, and with it, at batch 1, the previous stage.
         if (k == 0 && batch == 1 && step > 0 && lane_id() == 0) previous.arrive();
-        UNROLL for (int s = 0; s < N_FRAGMENTS; s++) {
-          UNROLL for (int i = 0; i < BATCH; i++) decoders[s].decode(batch * BATCH + i, a[s][i]);
+        const auto decode = [&] {
+          UNROLL for (int s = 0; s < N_FRAGMENTS; s++) {
+            UNROLL for (int i = 0; i < BATCH; i++) gains.decode(decoders, s, batch * BATCH + i, a[s][i]);
+          }
+          pin(a);
+        };
+        decode();
+        if (batch == 0 && !gains.suit(decoders)) {  // Checking first would leave the tensor cores idle.
+          wgmma_wait<0>();
+          pin(sums.values);
+          gains.adjust(decoders, sums);
+          pin(sums.values);
+          decode();
         }
-        pin(a);
         chain.prepare(decoders, batch * BATCH);
         wgmma_fence();
         UNROLL for (int i = 0; i < BATCH; i++) {
@@ -141,6 +166,7 @@ DEVICE void multiply(Accumulator& sums, Pipeline& pipeline, const Activations& x
   }
   chain.finish(x, token);
   if (STREAM_K && lane_id() == 0) previous.arrive();
+  gains.remove(sums);
 }
 
 DEVICE void consume(const Arguments& args, Pipeline pipeline, int warp) {
@@ -158,17 +184,15 @@ DEVICE void consume(const Arguments& args, Pipeline pipeline, int warp) {
     sums.start(out, work.token, column, work.first + slice == 0);
 #if SERIAL
     args.scheduler.sum_parts(sums, work, sum);
+    sums.store(out, work.token, column);
 #elif STREAM_K
     sum(sums, work);
-    if (work.split_tile >= 0 && !PartialSums(args.scratch, args.scheduler, work.split_tile, warp).complete(sums))
-      return;
+    if (work.split_tile < 0 || PartialSums(args.scratch, args.scheduler, work.split_tile, warp).complete(sums))
+      sums.store(out, work.token, column);
 #else
     sum(sums, work);
-    if (K_SLICES > 1 || args.scheduler.kbatch > 1)
-      return ClusterSum::store(sums, args.scheduler, out, work.token, work.column, warp, pipeline.memory,
-                               pipeline.sums_arrived());
+    ClusterSum(args.scheduler, warp, pipeline.memory).store(sums, out, work.token, column, pipeline.sums_arrived());
 #endif
-    sums.store(out, work.token, column);
   };
   args.for_each(pipeline.storage(), compute);
 }
@@ -178,6 +202,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_const
   constexpr int SWIZZLE_ALIGNMENT = 1024;
   extern __shared__ __align__(SWIZZLE_ALIGNMENT) char memory[];
   const Pipeline pipeline = {shared_address(memory), shared_address(memory) + SHARED_BYTES - BARRIERS * 8};
+  if (!STREAM_K && !SEVERAL_PROBLEMS && threadIdx.x == 0) prefetch_weights(args, pipeline.storage());
   const int warp = warp_id();
   args.prepare(pipeline.storage());
 
@@ -195,7 +220,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_const
       prefetch(args.first_activations());
 #endif
       UNROLL for (int i = 0; i < BARRIERS; i++) {
-        pipeline.barrier(i).init(i < STAGES ? 1 + GATHER_THREADS : i == STAGES ? 1 : SLICE_WARPS);
+        pipeline.barrier(i).init(i < STAGES ? 1 + GATHER_THREADS : i == STAGES ? CONSUMER_WARPS : SLICE_WARPS);
       }
       publish_barriers();
     }

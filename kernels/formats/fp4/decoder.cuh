@@ -43,7 +43,7 @@ class Fp4Decoder : public PackedTile {
     UNROLL for (int i = 0; i < 4; i++) {
       const u32 opened = select_bits(sign_bits(i) | sign_bits(i ^ PARTNER), signs, magnitudes);
       const u32 placed = rotate_left(opened, 12 - i * 4) & PLACED_CODES;
-      a[i] = pair_multiply_by_half(placed, scale, i % 2);
+      a[i] = pair_multiply(placed, repeat_half(scale, i % 2));
     }
   }
 

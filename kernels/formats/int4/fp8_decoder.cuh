@@ -8,6 +8,7 @@ class Int4Fp8Decoder : public Int4Decoder {
 
  public:
   static constexpr int GROUP_K = TILE_K / TILE_GROUPS;
+  static constexpr bool HAS_GAIN = false;
 
   // An MMA takes two words, each with four codes of either column.
   DEVICE void decode(int mma, u32 (&a)[4]) const {
@@ -15,7 +16,10 @@ class Int4Fp8Decoder : public Int4Decoder {
       const int column = i % 2;
       const u32 codes = words[mma * 2 + i / 2] >> column * 4 & NIBBLES;
       const u32 zero = (zeros[group(mma)] >> column * 8 & 0xff) * 0x01010101;
-      a[i] = mask_and_fill(zero + ~BYTE_SIGNS - codes, BYTE_SIGNS, byte_distances(codes, zero));
+      if (ZERO_POINTS)
+        a[i] = mask_and_fill(zero + ~BYTE_SIGNS - codes, BYTE_SIGNS, byte_distances(codes, zero));
+      else  // A code under 8 is measured from 0x88, which sets the sign too.
+        a[i] = byte_distances(codes, mask_and_flip(words[mma * 2 + i / 2] << 4 - column * 4, BYTE_SIGNS, 0x88888888));
     }
   }
 

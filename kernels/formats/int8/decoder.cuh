@@ -30,8 +30,8 @@ class Int8Decoder : public PackedTile {
       const u32 word = words[mma * 2 + far];
       const u32 left = BF16 ? even_bytes_as_bf16(word) : bytes_as_fp16(word, EVEN_BYTES);
       const u32 right = BF16 ? even_bytes_as_bf16(word >> 8) : bytes_as_fp16(word, ODD_BYTES);
-      a[far * 2] = pair_multiply(left, repeat_first(scale));
-      a[far * 2 + 1] = pair_multiply(right, repeat_second(scale));
+      a[far * 2] = pair_multiply(left, repeat_half(scale, 0));
+      a[far * 2 + 1] = pair_multiply(right, repeat_half(scale, 1));
     }
   }
 

@@ -9,7 +9,8 @@ struct PackedTile {
   static constexpr int TILE_N = 64, TILE_K = 128, CODE_BYTES = TILE_N * TILE_K * BITS / 8;
   static constexpr int SCALE_BYTES = TILE_GROUPS * TILE_N * SCALE_BITS / 8;
   static constexpr int TILE_BYTES = CODE_BYTES + SCALE_BYTES + (ZERO_POINTS ? TILE_GROUPS * TILE_N : 0);
-  static constexpr int COLUMN_GAP = 1;  // The codes are ordered so that a lane gets neighbouring columns.
+  static constexpr int COLUMN_GAP = 1;     // The codes are ordered so that a lane gets neighbouring columns.
+  static constexpr bool HAS_GAIN = false;  // See gains.cuh.
 
   struct Weights {
     const char* values;

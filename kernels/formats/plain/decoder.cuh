@@ -9,6 +9,7 @@ struct PlainDecoder {
 
   static constexpr int TILE_N = 64, TILE_K = HALVES * 16 / BITS, TILE_BYTES = Shared::BYTES;
   static constexpr int COLUMN_GAP = 8;  // the MMA's own order, which a transposing ldmatrix cannot change
+  static constexpr bool HAS_GAIN = false;
 
   struct Tile {
     const Matrix& matrix;

@@ -131,8 +131,8 @@ char* shared(u32 address, u32 bytes, int rank) {
   return &memory[address];
 }
 void meet(int id, int count, bool waits) { arrive(blocks[own_rank].meetings[id], count, waits); }
-void meet_cluster() {
-  still_to_meet--, progressed = true;
+void cluster_arrive() { still_to_meet--, progressed = true; }
+void cluster_wait() {
   wait_until([] { return still_to_meet <= 0; });
 }
 

@@ -21,7 +21,8 @@ int cluster();
 
 char* shared(u32 address, u32 bytes, int rank = -1);  // checks bounds and alignment
 void meet(int id, int count, bool waits);
-void meet_cluster();
+void cluster_arrive();
+void cluster_wait();
 
 // Every lane of the warp offers up to 16 bytes, and gets all 32 offers.
 using Offer = u32[4];

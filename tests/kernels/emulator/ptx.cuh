@@ -89,6 +89,9 @@ inline void load_shared_words(u32 address, u32* v) { __builtin_memcpy(v, machine
 inline float4 load_shared_float4(u32 address) { return *(float4*)machine::shared(address, 16); }
 inline void store_shared(u32 address, u32 v) { *(u32*)machine::shared(address, 4) = v; }
 inline void store_shared(u32 address, float4 v) { *(float4*)machine::shared(address, 16) = v; }
+inline void store_shared_if(bool wanted, u32 address, float4 v) {
+  if (wanted) store_shared(address, v);
+}
 
 template <typename T>
 void store_if(bool wanted, T* to, T v) {
@@ -103,6 +106,7 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float __uint_as_float(u32 bits) { return *(float*)&bits; }
+inline u32 __float_as_uint(float v) { return *(u32*)&v; }
 inline u32 select_bytes(u32 low, u32 high, u32 selectors) {
   machine::require((selectors & 0x8888) == 0, "a selector asks for a byte's sign");
   return __byte_perm(low, high, selectors);
@@ -131,9 +135,12 @@ inline u32 pair_multiply(u32 a, u32 b) { return pair_fma(a, b, PAIR_SIGNS); }
 inline u32 pair_max(u32 a, u32 b) {
   return round_to_pair(max(widen(a), widen(b)), max(widen(a >> 16), widen(b >> 16)));
 }
-inline u32 pair_multiply_by_half(u32 a, u32 b, int half) { return pair_multiply(a, (u16)(b >> half * 16) * 0x10001u); }
-inline u32 repeat_first(u32 pair) { return (pair & 0xffff) * 0x10001; }
-inline u32 repeat_second(u32 pair) { return (pair >> 16) * 0x10001; }
+inline u32 pair_abs(u32 a) { return a & ~PAIR_SIGNS; }
+inline u32 pair_less(u32 a, u32 b) {
+  return (widen(a) < widen(b)) * 0xffffu | (widen(a >> 16) < widen(b >> 16)) * 0xffff0000;
+}
+inline u32 repeat_half(u32 pair, int half) { return (u16)(pair >> half * 16) * 0x10001u; }
+inline u32 powers_of_two(int first, int second) { return round_to_pair(__builtin_exp2(first), __builtin_exp2(second)); }
 
 inline void fence_sequential() {}
 inline u64 load_acquire(const u64* from) { return *from; }

@@ -34,6 +34,9 @@ inline void copy_bulk(u32 target, const void* source, u32 bytes, Barrier done, u
   __builtin_memcpy(machine::shared(target, bytes), source, bytes);
   done.receive(bytes);
 }
+inline void prefetch_bulk(const void* source, u32 bytes, u64) {
+  machine::require(((u64)source | bytes) % 16 == 0 && (int)bytes > 0, "a prefetch is misaligned or empty");
+}
 inline void copy_box(u32 target, const TensorMap& map, int column, int row, Barrier done) {
   machine::require(target % 1024 == 0 && (map.address | map.stride) % 16 == 0, "a box is misaligned");
   for (int i = 0; i < map.box_rows * 64; i++) {
@@ -47,7 +50,8 @@ inline void copy_box(u32 target, const TensorMap& map, int column, int row, Barr
 
 inline int cluster_index() { return machine::cluster(); }
 inline int cluster_rank() { return machine::rank(); }
-inline void cluster_meet() { machine::meet_cluster(); }
+inline void cluster_arrive() { machine::cluster_arrive(); }
+inline void cluster_wait() { machine::cluster_wait(); }
 inline void send(int rank, u32 address, float4 v, Barrier done) {
   *(float4*)machine::shared(address, 16, rank) = v;
   done.receive(16, rank);

@@ -5,7 +5,6 @@ import torch
 
 from gemmtune.kernels import Config, fp4_gemm, int4_gemm, pack_fp4, pack_int4, quantize_fp4, quantize_int4
 from gemmtune.kernels.core.errors import InputError
-from gemmtune.kernels.cuda import devices
 from gemmtune.kernels.formats.fp4.format import Mxfp4Key
 from gemmtune.kernels.formats.fp8 import rows
 from gemmtune.kernels.formats.int4.format import Int4Key
@@ -14,15 +13,6 @@ from tests.kernels import sweep
 from tests.samples import random_weights
 
 SMALL = Config("hopper-16x64x128-w1x1-s4")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def hopper(request):
-    if request.param == "cpu":
-        request.getfixturevalue("emulated")
-    if devices.describe(device := torch.device(request.param)).arch != "sm_90":
-        pytest.skip("needs a Hopper GPU")
-    return device
 
 
 def relative_error(y, expected):
@@ -55,13 +45,20 @@ def test_every_int4_code_and_zero_point_is_exact(hopper):
     assert torch.equal(y.T, w.dequantize())
 
 
-def test_mxfp4_is_exact_over_twelve_exponents_of_a_tile_and_zero_below(hopper):
+def test_mxfp4_is_exact_over_twelve_exponents_of_a_row_and_zero_below(hopper):
     codes = torch.randint(256, (20, 64), dtype=torch.uint8, device=hopper)
     below = torch.stack([torch.arange(20), *torch.zeros(3, 20, dtype=torch.long)], 1).to(hopper)
     below = torch.stack([row.roll(index) for index, row in enumerate(below)])
     w = pack_fp4(codes, (130 - below).to(torch.uint8))
     y = fp4_gemm(torch.eye(128, device=hopper).bfloat16(), w, config=SMALL, activations="fp8")
     assert torch.equal(y.T, w.dequantize() * (below < 12).repeat_interleave(32, 1))
+
+
+def test_mxfp4s_error_does_not_grow_with_k(hopper):
+    for k in (640, 8192):
+        w, x = quantize_fp4(torch.rand(64, k, device=hopper).half()), torch.rand(2, k, device=hopper).half()
+        y = fp4_gemm(x, w, config=SMALL, activations="fp8")
+        assert relative_error(y, rows.rounded(x).double() @ w.dequantize(torch.float64).T) < 1e-2
 
 
 def test_the_error_is_that_of_rounding_the_tokens_at_any_k(hopper):

@@ -24,7 +24,8 @@ class RandomLoader(DummyModelLoader):  # type: ignore[misc]
                 data.view(torch.uint8).random_(0, 256, generator=random)
             elif name.endswith("scales"):
                 # Either sign, or the codes' mean would swamp the signal. Each product then about halves its input.
-                data.normal_(0, 2 / 2**bits / (data.shape[-2] * group_size) ** 0.5, generator=random)
+                data.uniform_(-1, 1, generator=random).add_(data.sign() / 2)  # No quantiser gives scales near zero.
+                data.mul_(2 / 2**bits / (data.shape[-2] * group_size) ** 0.5)
             elif name.endswith("g_idx"):
                 data[:] = torch.randperm(data.shape[-1], generator=random, device=data.device) // group_size
             elif data.dim() == 2 and data.is_floating_point():
