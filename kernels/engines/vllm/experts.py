@@ -62,7 +62,7 @@ class GemmtuneMoEMethod(Replacement[StackedLinear], FusedMoEMethodBase):  # type
         FusedMoEMethodBase.__init__(self, layer.moe_config)
         self._layer, self.own = layer, layer.quant_method
         self.matchup = Matchup(_kind(layer), 4, (getattr(self.own, "experts_cls", None) or type(self.own)).__name__)
-        self._is_fp4 = type(self.own).__name__ in FP4_METHODS
+        self._is_fp4 = self.matchup.kind == "FP4 experts"
         if self._is_fp4 and type(self.own).__name__ != GPT_OSS:
             self.note = "gemmtune runs FP4 experts weight-only, even where the checkpoint asks for FP4 activations."
 
