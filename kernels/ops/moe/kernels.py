@@ -65,12 +65,12 @@ def _pairs_tiles(key: MoeKey) -> bool:
 
 
 def _suits(instance: Instance[MoeKey], epilogue: CudaType, pairs_tiles: bool) -> bool:
-    """Paired tiles need an even number of them. The other two limits leave out what would spill."""
+    """Paired tiles need an even number of them. The other limits leave out what would spill."""
     if not isinstance(instance, NvrtcInstance | triton.StackedInstance):
         return True
     if pairs_tiles:
         return instance.block_n % (2 * TILE_N) == 0 and instance.name != "ampere-96x256x128-w2-s3"
-    return epilogue != _SCATTER or instance.block_m < 256
+    return epilogue != _SCATTER or (instance.block_m < 256 and instance.name != "hopper-48x192x128-w3x1-s6-stream")
 
 
 class MoeBinding(grouped.ProblemsBinding[MoeKey]):
