@@ -8,12 +8,9 @@ from gemmtune.tuner.search import history
 from tests.samples import H100, H200
 
 
-def test_the_tables_cover_every_preset_and_are_measured_wherever_their_part_says():
+def test_the_tables_cover_every_part_and_are_measured_wherever_their_part_says():
     wanted = {key: part.ms for part in shipped_keys.parts().values() for key in part.keys}
-    assert {entry.key for entry in shipped_table()} >= {
-        *shipped_keys.preset_keys("fp16"),
-        *shipped_keys.preset_keys("bf16"),
-    }
+    assert {entry.key for entry in shipped_table()} == wanted.keys()
     assert all(entry.row(m).timing for entry in shipped_table() for m in wanted[entry.key])
 
 

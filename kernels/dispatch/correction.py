@@ -13,6 +13,7 @@ from gemmtune.kernels.dispatch.cost import COEFFICIENTS, Array, CostModel, Launc
 WEIGHTS = COEFFICIENTS.with_name("correction.json")
 FITTED_DEVICE = Device("H100", "sm_90", 132)
 FITTED_FIELDS = {"n", "k", "dtype", "group_size", "zero_points"}
+CROWDING_RISK = 0.015  # A crowded launch is now and then a fifth slower than its footprint says, so it loses a tie.
 
 
 def inputs(model: CostModel, at: Launches) -> Array:
@@ -50,7 +51,7 @@ class Correction:
 
     def time_us(self, model: CostModel, at: Launches) -> Array:
         units = np.tanh(inputs(model, at).clip(self.low, self.high) @ self.hidden + self.bias)
-        return np.asarray(model.time_us(at) * np.exp(units @ self.output))
+        return np.asarray(model.time_us(at) * np.exp(units @ self.output) * (1 + CROWDING_RISK * at.crowded))
 
 
 def is_fitted(key: Key, device: Device) -> bool:

@@ -62,6 +62,11 @@ class Launches(NamedTuple):
         """The blocks that the busiest SM runs."""
         return np.ceil(self.blocks * self.resident / self.slots)
 
+    @property
+    def crowded(self) -> Array:
+        """1 where clusters may share SMs, which the hardware fills unevenly."""
+        return (1 - self.persistent) * (self.parts > 2) * (self.resident > 1)
+
 
 @dataclass(frozen=True)
 class CostModel:
@@ -83,7 +88,7 @@ class CostModel:
     split: float = 0.3
     split_tile: float = 0.05
     split_part: float = 0.03
-    crowding: float = 0.05  # the hardware packs a cluster's blocks unevenly
+    crowding: float = 0.05
     handover: float = 2.0
     handover_tile: float = 0.05
 
@@ -113,7 +118,7 @@ class CostModel:
         in_cluster = (1 - at.persistent) * (summands > 1) * summing
         in_memory = at.persistent * (at.parts > 1) * (self.handover + self.handover_tile * outputs * at.parts)
         ends = at.waves * (at.tiles * (self.wave + self.store * outputs) + in_cluster) + in_memory
-        crowded = (1 - at.persistent) * (at.parts > 2) * (at.resident > 1) / at.stacked
-        loop = np.linalg.norm(self.limits(at), ord=self.sharpness, axis=0) * (1 + self.crowding * crowded)
+        crowding = 1 + self.crowding * at.crowded / at.stacked
+        loop = np.linalg.norm(self.limits(at), ord=self.sharpness, axis=0) * crowding
         total: Array = self.launch + ends + loop
         return total

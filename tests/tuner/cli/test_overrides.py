@@ -161,7 +161,7 @@ def test_a_denied_instance_gives_way_to_the_runner_up_and_is_never_measured_agai
 
 
 def test_a_denied_row_that_never_raced_gets_the_cost_models_next_choice(machine):
-    machine.run("import shipped --shape 8192x8192 --dtype fp16")
+    machine.run("import shipped --shape 8192x8192 --dtype fp16 --symmetric")
     machine.run("deny 'hopper-[12]??x*'")
     assert re.match(r"hopper-(64|80|96)x|ampere-128x", best_config(4096, 8192, 8192).instance)
 

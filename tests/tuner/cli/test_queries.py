@@ -27,7 +27,7 @@ def test_a_table_file_or_the_shipped_one_needs_no_database(machine):
     Path("gemmtune.db").unlink()
     assert machine.json("best 16 128 1024 --table table.json") == best
     assert machine.run("export --format csv --table table.json") == csv
-    shipped = best_config(16, 8192, 8192, table="shipped", dtype="fp16")
+    shipped = best_config(16, 8192, 8192, table="shipped", dtype="fp16", zero_points=False)
     assert (shipped.instance in export(table="shipped"), "H100" in shipped.device) == (True, True)
     assert not Path("gemmtune.db").exists()
 
