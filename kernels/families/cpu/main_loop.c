@@ -8,6 +8,8 @@
 #include "micro_kernel.h"
 
 enum { TASKS_A_THREAD = 4 };
+// One token is through a tile sooner than memory answers.
+enum { PREFETCH_TILES = 2 };
 // Tiles times tokens. Less work than this is over in microseconds, and each wait for other threads risks a time slice.
 enum { MIN_READS_FOR_THREADS = 256, MIN_PRODUCTS_FOR_THREADS = 32 };
 
@@ -59,7 +61,8 @@ static void multiply_part(const Arguments* a, const Block* b, int64_t first_n, i
     for (int64_t n = first_n; n < last_n; n++) {
       const uint8_t* next_row = n + 1 < last_n ? tile_at(w, n + 1, first_k) : tile_at(w, first_n, last_k);
       for (int64_t k = first_k; k < last_k; k++) {
-        const uint8_t* ahead = k + 1 < last_k ? tile_at(w, n, k + 1) : next_row;
+        const int64_t past_end = k + PREFETCH_TILES - last_k;
+        const uint8_t* ahead = past_end < 0 ? tile_at(w, n, k + PREFETCH_TILES) : next_row + past_end * w->tile_bytes;
         multiply_tile(w, n, k, ahead, b->m, b->x + k * b->m, totals + n * tile_totals);
       }
     }

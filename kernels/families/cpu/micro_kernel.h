@@ -14,7 +14,7 @@ enum { TILE_FRAGMENTS = TILE_N / FRAGMENT_N };
 typedef float Activations[STEPS];  // of one token
 
 // Hardware prefetchers stop at the end of a page, and a burst of prefetches stalls. So each quad fetches its share of
-// the next tile.
+// a later tile.
 typedef struct {
   const uint8_t* next;
   int64_t share;
@@ -98,10 +98,10 @@ static __attribute__((noinline)) void multiply_group(int64_t m, const float* x, 
 }
 
 // Tile (n, k), by the `m` tokens of `x`. The totals are [TILE_FRAGMENTS][m].
-INLINE void multiply_tile(const Weights* w, int64_t n, int64_t k, const uint8_t* next_tile, int64_t m,
+INLINE void multiply_tile(const Weights* w, int64_t n, int64_t k, const uint8_t* later_tile, int64_t m,
                           const Activations* x, Columns* totals) {
   const int quads = QUADS >> __builtin_ctz(w->tile_groups);
-  Prefetch prefetch = {next_tile, ceil_div(w->tile_bytes, TILE_FRAGMENTS * QUADS)};
+  Prefetch prefetch = {later_tile, ceil_div(w->tile_bytes, TILE_FRAGMENTS * QUADS)};
   for (int column = 0; column < TILE_N; column += FRAGMENT_N, totals += m) {
     _Alignas(CACHE_LINE) Quad codes[QUADS];
     load_codes(tile_at(w, n, k), column, codes);
